@@ -1,0 +1,97 @@
+// Checks the arguments of the edit and smoothing kernels, and runs them without the GIL.
+#include "bindings.h"
+#include "cpu/runtime.h"
+
+namespace ff {
+namespace {
+
+constexpr int64_t kAny = Argument::kAny;
+
+Pooling read_pooling(std::string_view name) {
+  if (name == "probs") return Pooling::probs;
+  if (name == "lse") return Pooling::lse;
+  if (name == "logits") return Pooling::logits;
+  throw py::value_error("aggregate must be 'probs', 'lse' or 'logits'");
+}
+
+Steering read_steering(py::handle seed, float gain, float threshold, bool edit_all, float noise) {
+  return {gain, threshold, edit_all, noise, Argument::optional(seed, "seed").seed()};
+}
+
+template <class Job>
+void fill_output(void (*kernel)(const Job&), const Job& job) {
+  if (job.out.rows == 0) return;
+  const py::gil_scoped_release unlocked;
+  prefer_huge_pages(job.out);
+  kernel(job);
+}
+
+void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle center,
+          py::handle shift, py::handle gate, py::handle seed, float gain, float threshold,
+          bool edit_all, float noise) {
+  Edit job;
+  job.h = Argument(h, "h").rows(kAny, kAny);
+  const int64_t width = job.h.width;
+  job.out = Argument(out, "out").rows(job.h.rows, width);
+  job.a = Argument(a, "A").columns(kAny, width);
+  job.b = Argument(b, "B").columns(job.a.rows, width);
+  job.center = Argument::optional(center, "center").vector(width);
+  job.shift = Argument::optional(shift, "shift").vector(width);
+  job.gate = Argument::optional(gate, "gate").vector(width);
+  job.steering = read_steering(seed, gain, threshold, edit_all, noise);
+  fill_output(kernels().edit, job);
+}
+
+void read_smooth(Smooth& job, py::handle out, Steering steering, int64_t samples,
+                 std::string_view aggregate) {
+  if (samples < 1) throw py::value_error("samples must be at least 1");
+  job.out = Argument(out, "out").rows(kAny, kAny);
+  job.steering = steering, job.samples = samples, job.pooling = read_pooling(aggregate);
+}
+
+void smooth_logits(py::handle out, py::handle logits, py::handle coordinates, py::handle directions,
+                   py::handle seed, float gain, float threshold, bool edit_all, float noise,
+                   int64_t samples, std::string_view aggregate) {
+  SmoothLogits job;
+  read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.logits = Argument(logits, "logits").rows(job.out.rows, job.out.width);
+  job.coordinates = Argument(coordinates, "coordinates").rows(job.out.rows, kAny);
+  job.directions = Argument(directions, "directions").rows(job.coordinates.width, job.out.width);
+  fill_output(kernels().smooth_logits, job);
+}
+
+void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle center,
+                 py::handle weight, py::handle bias, py::handle seed, float gain, float threshold,
+                 bool edit_all, float noise, int64_t samples, std::string_view aggregate) {
+  SmoothHead job;
+  read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.h = Argument(h, "h").rows(job.out.rows, kAny);
+  job.basis = Argument(basis, "U").columns(kAny, job.h.width);
+  job.center = Argument::optional(center, "center").vector(job.h.width);
+  job.weight = Argument(weight, "head.weight").rows(job.out.width, job.h.width);
+  job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
+  fill_output(kernels().smooth_head, job);
+}
+
+void aggregate(py::handle out, py::handle stacked, std::string_view rule) {
+  Aggregate job;
+  job.out = Argument(out, "out").rows(kAny, kAny);
+  const Argument draws(stacked, "stacked");
+  job.stacked = draws.rows(kAny, job.out.width);
+  draws.require(!job.out.rows || (job.stacked.rows && job.stacked.rows % job.out.rows == 0),
+                "has the wrong shape");
+  job.pooling = read_pooling(rule);
+  fill_output(kernels().aggregate, job);
+}
+
+}  // namespace
+
+void bind_projection(py::module_& module) {
+  module.attr("FEW_ROWS") = kFewRows;
+  module.def("edit", edit);
+  module.def("smooth_logits", smooth_logits);
+  module.def("smooth_head", smooth_head);
+  module.def("aggregate", aggregate);
+}
+
+}  // namespace ff

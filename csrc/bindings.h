@@ -1,0 +1,11 @@
+// Each family of operators adds its functions to the module from a file of its own.
+#pragma once
+
+#include "cpu/dispatch.h"
+#include "tensor.h"
+
+namespace ff {
+
+void bind_projection(py::module_& module);
+
+}  // namespace ff

@@ -1,0 +1,66 @@
+// exp, log and a point on the unit circle, each good to a few units in the last place.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace ff {
+namespace {
+
+constexpr float kLn2 = 0.693147180560f;
+
+// c0 + c1 x + c2 x^2 + ...
+template <class... Rest>
+FF_INLINE Floats polynomial(Floats x, float c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return splat(c0);
+  else return c0 + x * polynomial(x, rest...);
+}
+
+// Replaces each x by exp(x); results under 1e-38 are 0, and those over 1e38 are infinite.
+// One exp is a long chain of dependent steps, so several vectors take each step together.
+template <int N>
+FF_INLINE void exponentiate(Floats (&x)[N]) {
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits; 127 is the exponent bias.
+  constexpr float kRound = 0x1.8p23f + 127;
+  Floats biased[N], sum[N];
+  FF_UNROLL for (int i = 0; i < N; ++i) x[i] = smaller(splat(88.8f), larger(splat(-88.0f), x[i]));
+  FF_UNROLL for (int i = 0; i < N; ++i) biased[i] = x[i] * (1 / kLn2) + kRound;
+  FF_UNROLL for (int i = 0; i < N; ++i) {
+    const Floats n = biased[i] - kRound;
+    x[i] = x[i] - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+    sum[i] = splat(1 / 720.0f);
+  }
+  constexpr float kTaylor[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+  FF_UNROLL for (int term = 0; term < 6; ++term)
+    FF_UNROLL for (int i = 0; i < N; ++i) sum[i] = sum[i] * x[i] + kTaylor[term];
+  FF_UNROLL for (int i = 0; i < N; ++i) x[i] = sum[i] * (Floats)((Bits)biased[i] << 23);
+}
+
+FF_INLINE Floats exponential(Floats x) {
+  Floats one[] = {x};
+  exponentiate(one);
+  return one[0];
+}
+
+// For a normal, finite x > 0, or 0, or NaN.
+FF_INLINE Floats logarithm(Floats x) {
+  // x = 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+  const Ints exponent = (Ints)((Bits)x - 0x3F3504F3) >> 23;
+  const Floats m = (Floats)((Bits)x - ((Bits)exponent << 23)), s = (m - 1) / (m + 1);
+  const Floats result = to_floats(exponent) * kLn2 +
+                        s * polynomial(s * s, 2.0f, 2 / 3.0f, 2 / 5.0f, 2 / 7.0f, 2 / 9.0f);
+  return x > 0 ? result : x - kInfinity;
+}
+
+// cos and sin of 2 pi turns, for turns in [0, 1].
+FF_INLINE void unit_circle(Floats turns, Floats& cosine, Floats& sine) {
+  const Ints quarter = __builtin_convertvector(turns * 4 + 0.5f, Ints);
+  const Floats x = (turns * 4 - to_floats(quarter)) * 1.57079632679f, x2 = x * x;
+  const Floats s = x * polynomial(x2, 1.0f, -1 / 6.0f, 1 / 120.0f, -1 / 5040.0f, 1 / 362880.0f);
+  const Floats c = polynomial(x2, 1.0f, -1 / 2.0f, 1 / 24.0f, -1 / 720.0f, 1 / 40320.0f);
+  const Ints odd = (quarter & 1) != 0;
+  cosine = (Floats)((Bits)(odd ? s : c) ^ ((Bits)(quarter + 1) >> 1 << 31));
+  sine = (Floats)((Bits)(odd ? c : s) ^ ((Bits)quarter >> 1 << 31));
+}
+
+}  // namespace
+}  // namespace ff

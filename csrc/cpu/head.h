@@ -1,0 +1,86 @@
+// Smoothing with the head's own product made here, for few rows or a small head.
+// Many rows under a large head are a large matrix product, which BLAS does better.
+#pragma once
+
+#include "cpu/smooth.h"
+
+namespace ff {
+namespace {
+
+// out[r] = x[r] @ weight.T, in one pass over the weights. Rows of out are padded with 0.
+inline void through_head(const float* const* x, int64_t rows, const View& weight, float* out) {
+  constexpr int64_t kClasses = 16;
+  const int64_t width = padded(weight.rows);
+  for (int64_t row = 1; row <= rows; ++row) store(out + row * width - kLanes, Floats{});
+  in_parallel(weight.rows, (rows + 4.0) * weight.width, [&](int64_t begin, int64_t end) {
+    for (View part = weight; begin < end; begin += kClasses) {
+      part.data = row_address(weight, begin), part.rows = smaller(kClasses, end - begin);
+      dots(x, rows, Matrix(part), part.rows, out + begin, width);
+    }
+  });
+}
+
+// Reading the weights costs the most, so the rows and the basis go through them together.
+inline void smooth_few_rows(const SmoothHead& job) {
+  const int64_t rows = job.h.rows, d = job.h.width, classes = job.out.width, width = padded(classes);
+  // A single draw is edited first, and then needs no directions.
+  const int64_t rank = job.samples == 1 ? 0 : job.basis.rows;
+  const Matrix basis(rank ? job.basis : View()), center(job.center), bias(job.bias);
+  const Buffer<> features(rows, spaced(d)), products(rows + rank, width);
+  const Buffer<const float*> x(1, rows + rank);
+  for (int64_t i = 0; i < rows + rank; ++i) x[i] = i < rows ? features + i * spaced(d) : basis[i - rows];
+  for (int64_t i = 0; i < rows; ++i) read_row(job.h, i, features + i * spaced(d));
+  if (!rank) {
+    const View own = view_of(features, rows, d, spaced(d));
+    edit({own, own, job.basis, job.basis, job.center, View(), View(), job.steering});
+  }
+  through_head(x, rows + rank, job.weight, products);
+  for (int64_t i = 0; bias && i < rows; ++i)
+    add_rows(products + i * width, products + i * width, bias[0], width);
+  const View logits = view_of(products, rows, classes, width);
+  if (!rank) return aggregate({job.out, logits, job.pooling});
+
+  for (int64_t i = 0; center && i < rows; ++i)
+    for (int64_t j = 0; j < d; ++j) features[i * spaced(d) + j] -= center[0][j];
+  const Buffer<> coordinates(rows, rank);
+  dots(x, rows, basis, rank, coordinates, rank);
+  smooth_logits({job, logits, view_of(coordinates, rows, rank, rank),
+                 view_of(products + rows * width, rank, classes, width)});
+}
+
+// The weights stay in cache, and h is read once.
+inline void smooth_many_rows(const SmoothHead& job) {
+  const Matrix basis(job.basis, true), weight(job.weight, true), center(job.center), bias(job.bias);
+  const int64_t rank = basis.rows, classes = weight.rows, width = padded(classes);
+  const Buffer<> products(rank, width);
+  const Buffer<const float*> x(1, rank);
+  for (int64_t j = 0; j < rank; ++j) x[j] = basis[j];
+  through_head(x, rank, job.weight, products);
+  const Matrix directions(view_of(products, rank, width, width));
+
+  const double cost = Smoother::cost(job, rank) + basis.width * (2.0 + rank + classes);
+  in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
+    Smoother smoother(job, directions);
+    Tile tile(job.h, center, end - begin);
+    const Buffer<> logits(kTile, width), coordinates(kTile, rank);
+    for (; begin < end; begin += kTile) {
+      const int count = smaller<int64_t>(kTile, end - begin);
+      for (int i = 1; i <= count; ++i) store(logits + i * width - kLanes, Floats{});
+      tile.read(begin, count);
+      dots(tile.raw, count, weight, classes, logits, width);
+      dots(tile.centered, count, basis, rank, coordinates, rank);
+      for (int i = 0; i < count; ++i) {
+        float* own = logits + i * width;
+        if (bias) add_rows(own, own, bias[0], width);
+        smoother.smooth_row(begin + i, own, coordinates + i * rank);
+      }
+    }
+  });
+}
+
+void smooth_head(const SmoothHead& job) {
+  job.h.rows <= kFewRows ? smooth_few_rows(job) : smooth_many_rows(job);
+}
+
+}  // namespace
+}  // namespace ff

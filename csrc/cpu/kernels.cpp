@@ -1,0 +1,15 @@
+// Compiled once for each instruction set, with FF_KERNELS naming its table.
+//
+// Everything else here has internal linkage and uses no standard-library template. The linker
+// keeps one copy of a shared template, and the copy it keeps may be the AVX-512 one.
+#include "cpu/kernels.h"
+
+#include "cpu/edit.h"
+#include "cpu/head.h"
+#include "cpu/smooth.h"
+
+namespace ff {
+
+const Kernels FF_KERNELS = {edit, smooth_logits, smooth_head, aggregate};
+
+}  // namespace ff

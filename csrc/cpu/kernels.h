@@ -1,0 +1,58 @@
+// The CPU kernels' parameters, and the table of kernels that each instruction set provides.
+// The PyTorch references in fastforget/ops define what each one computes.
+#pragma once
+
+#include "view.h"
+
+namespace ff {
+
+// What happens to a row along the k directions of an edit.
+struct Steering {
+  float gain;       // multiplies the row's coordinates
+  float threshold;  // rows that score below it are not gated
+  bool edit_all;    // rows that are not gated are edited too, without noise
+  float noise;      // standard deviation of each draw
+  uint64_t seed;
+};
+
+struct Edit {
+  View out, h;
+  View a, b;                 // k rows of d
+  View center, shift, gate;  // optional
+  Steering steering;
+};
+
+enum class Pooling : int32_t { probs, lse, logits };
+
+struct Smooth {
+  View out;
+  Steering steering;
+  int64_t samples;
+  Pooling pooling;
+};
+
+struct SmoothLogits : Smooth {
+  View logits, coordinates, directions;  // rows x classes, rows x k, k x classes
+};
+
+constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any size
+
+struct SmoothHead : Smooth {
+  View h, basis, center, weight, bias;  // basis is k rows of d
+};
+
+struct Aggregate {
+  View out, stacked;  // draw i of row r is row `i * out.rows + r` of stacked
+  Pooling pooling;
+};
+
+struct Kernels {
+  void (*edit)(const Edit&);
+  void (*smooth_logits)(const SmoothLogits&);
+  void (*smooth_head)(const SmoothHead&);
+  void (*aggregate)(const Aggregate&);
+};
+
+extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_neon;
+
+}  // namespace ff

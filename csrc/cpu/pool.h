@@ -1,0 +1,168 @@
+// Pools the draws of one row's logits into one prediction, a few draws at a time.
+#pragma once
+
+#include "cpu/functions.h"
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+
+namespace ff {
+namespace {
+
+constexpr float kLowest = -3.4e38f;  // a finite peak, so that -inf minus it is not NaN
+
+// Logits past the last class are -inf, so that they add nothing to a softmax.
+FF_INLINE void mask_padding(float* logits, int64_t classes) {
+  float* last = logits + padded(classes) - kLanes;
+  const Bits numbers = lane_numbers() + static_cast<uint32_t>(last - logits);
+  store(last, numbers < static_cast<uint32_t>(classes) ? load(last) : splat(-kInfinity));
+}
+
+FF_INLINE float peak_of(const float* x, int64_t width) {
+  Floats even = splat(kLowest), odd = even;
+  int64_t i = 0;
+  for (; i + kLanes < width; i += 2 * kLanes)
+    even = larger(load(x + i), even), odd = larger(load(x + i + kLanes), odd);
+  if (i < width) even = larger(load(x + i), even);
+  return reduce(larger(even, odd), kMax);
+}
+
+FF_INLINE float sum_exp(const float* x, int64_t width, float peak) {
+  Floats sum{};
+  in_blocks<4>(width / kLanes, [&](int64_t first, auto count) __attribute__((always_inline)) {
+    Floats terms[decltype(count)::value];
+    FF_UNROLL for (int i = 0; i < count.value; ++i) terms[i] = load(x + (first + i) * kLanes) - peak;
+    exponentiate(terms);
+    FF_UNROLL for (int i = 0; i < count.value; ++i) sum += terms[i];
+  });
+  return reduce(sum, kAdd);
+}
+
+FF_INLINE void log_softmax(float* x, int64_t width) {
+  const float peak = peak_of(x, width), log_sum = __builtin_logf(sum_exp(x, width, peak));
+  for (int64_t i = 0; i < width; i += kLanes) store(x + i, load(x + i) - peak - log_sum);
+}
+
+class Pool {
+ public:
+  Pool(int64_t classes, Pooling pooling)
+      : classes_(classes),
+        width_(padded(classes)),
+        pooling_(pooling),
+        memory_(kLanes + 2, spaced(classes)) {
+    for (int i = 0; i < kLanes; ++i) draws_[i] = memory_ + i * spaced(classes);
+    total_ = memory_ + kLanes * spaced(classes), peak_ = total_ + spaced(classes);
+  }
+
+  // `make(first, count, rows)` writes count <= kLanes draws; the same call gives the same draws.
+  // The result stays valid until the next call.
+  template <class Make>
+  const float* operator()(int64_t samples, Make make) {
+    const auto each_batch = [&](auto add) {
+      for (int64_t i = 0; i < width_; i += kLanes)
+        store(total_ + i, Floats{}), store(peak_ + i, splat(kLowest));
+      for (int64_t first = 0; first < samples; first += kLanes) {
+        const int count = smaller<int64_t>(kLanes, samples - first);
+        make(first, count, draws_);
+        for (int i = 0; i < count; ++i) mask_padding(draws_[i], classes_);
+        add(count);
+      }
+    };
+    if (samples == 1) {
+      make(0, 1, draws_);
+      mask_padding(draws_[0], classes_);
+      if (pooling_ == Pooling::probs) log_softmax(draws_[0], width_);
+      return draws_[0];
+    }
+    if (pooling_ == Pooling::logits) {
+      each_batch([&](int count) {
+        for (int i = 0; i < count; ++i) add_scaled(draws_ + i, {1.0f / samples});
+      });
+      return total_;
+    }
+    if (pooling_ == Pooling::probs) {
+      bool in_range = true;
+      each_batch([&](int count) { in_range = in_range && add_probabilities(count); });
+      if (in_range && !underflowed()) return log_mean(samples, false);
+    }
+    each_batch([&](int count) { add_in_log_space(count); });
+    return log_mean(samples, true);
+  }
+
+ private:
+  template <int N>
+  FF_INLINE void add_scaled(float* const* draws, const float (&scales)[N]) {
+    float *total = total_, *rows[N];
+    FF_UNROLL for (int n = 0; n < N; ++n) rows[n] = draws[n];
+    for (int64_t i = 0, width = width_; i < width; i += kLanes) {
+      Floats sum{};
+      FF_UNROLL for (int n = 0; n < N; ++n) sum += load(rows[n] + i) * scales[n];
+      store(total + i, load(total + i) + sum);
+    }
+  }
+
+  // One exp for each logit, where log space takes two. Draws seldom differ by much, so one peak
+  // serves a batch. Returns false if it did not.
+  bool add_probabilities(int count) {
+    const int64_t width = width_;
+    const float peak = peak_of(draws_[0], width);
+    bool in_range = true;
+    in_blocks<4>(count, [&](int64_t first, auto block) __attribute__((always_inline)) {
+      constexpr int N = decltype(block)::value;
+      float *rows[N], scales[N];
+      Floats sums[N] = {};
+      FF_UNROLL for (int n = 0; n < N; ++n) rows[n] = draws_[first + n];
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Floats terms[N];
+        FF_UNROLL for (int n = 0; n < N; ++n) terms[n] = load(rows[n] + i) - peak;
+        exponentiate(terms);
+        FF_UNROLL for (int n = 0; n < N; ++n) store(rows[n] + i, terms[n]), sums[n] += terms[n];
+      }
+      FF_UNROLL for (int n = 0; n < N; ++n) {
+        scales[n] = 1 / reduce(sums[n], kAdd);
+        in_range &= scales[n] > 1e-9f && scales[n] < 1e6f;
+      }
+      add_scaled(rows, scales);
+    });
+    return in_range;
+  }
+
+  bool underflowed() const {
+    int tiny = 0;
+    for (int64_t i = 0; i < classes_; ++i) tiny |= total_[i] < 1e-22f;
+    return tiny;
+  }
+
+  void add_in_log_space(int count) {
+    if (pooling_ == Pooling::probs)
+      for (int draw = 0; draw < count; ++draw) log_softmax(draws_[draw], width_);
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      const Floats before = load(peak_ + i);
+      Floats peak = before;
+      for (int draw = 0; draw < count; ++draw) peak = larger(load(draws_[draw] + i), peak);
+      Floats sum = load(total_ + i) * exponential(before - peak);
+      in_blocks<4>(count, [&](int64_t first, auto block) __attribute__((always_inline)) {
+        Floats terms[decltype(block)::value];
+        FF_UNROLL for (int n = 0; n < block.value; ++n) terms[n] = load(draws_[first + n] + i) - peak;
+        exponentiate(terms);
+        FF_UNROLL for (int n = 0; n < block.value; ++n) sum += terms[n];
+      });
+      store(total_ + i, sum), store(peak_ + i, peak);
+    }
+  }
+
+  const float* log_mean(int64_t samples, bool add_peak) {
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      const Floats mean = logarithm(load(total_ + i) * (1.0f / samples)), peak = load(peak_ + i);
+      store(total_ + i, !add_peak ? mean : peak == kInfinity ? peak : mean + peak);
+    }
+    return total_;
+  }
+
+  const int64_t classes_, width_;
+  const Pooling pooling_;
+  Buffer<> memory_;
+  float *draws_[kLanes], *total_, *peak_;
+};
+
+}  // namespace
+}  // namespace ff

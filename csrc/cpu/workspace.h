@@ -1,0 +1,48 @@
+// Scratch memory and loops over blocks and over threads.
+#pragma once
+
+#include "cpu/runtime.h"
+#include "cpu/simd.h"
+
+namespace ff {
+namespace {
+
+template <class T = float>
+class Buffer {
+ public:
+  Buffer(int64_t rows, int64_t width)
+      : data_(rows && width ? static_cast<T*>(allocate(rows, bytes(width))) : nullptr) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { release(data_); }
+  operator T*() const { return data_; }
+
+ private:
+  static int64_t bytes(int64_t width) { return smaller(width, int64_t{1} << 56) * sizeof(T); }
+  T* data_;
+};
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body(start, Count<n>) on blocks of n <= Most items that cover [start, count).
+template <int Most, class Body>
+FF_INLINE void in_blocks(int64_t count, Body body, int64_t start = 0) {
+  for (; start + Most <= count; start += Most) body(start, Count<Most>{});
+  if constexpr (Most > 1) in_blocks<Most - 1>(count, body, start);
+}
+
+// Calls body(begin, end) on ranges that cover [0, count). `cost` is the multiply-adds of one item,
+// or their equal in time: waking a thread pays only for some microseconds of work.
+template <class Body>
+void in_parallel(int64_t count, double cost, Body body) {
+  constexpr double kWorthAThread = 2e5;
+  const auto task = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<Body*>(context))(begin, end);
+  };
+  run_in_parallel(count, 1 + static_cast<int64_t>(kWorthAThread / (1 + cost)), task, &body);
+}
+
+}  // namespace
+}  // namespace ff

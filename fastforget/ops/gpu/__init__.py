@@ -1,0 +1,6 @@
+"""The Triton kernels and their launchers. Imported on first use of a GPU."""
+
+from fastforget.ops.gpu.editing import edit
+from fastforget.ops.gpu.pooling import aggregate, smooth
+
+__all__ = ["aggregate", "edit", "smooth"]

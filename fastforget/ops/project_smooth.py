@@ -1,0 +1,261 @@
+"""InstantForget's two stages as one call, built from the edit, smooth and aggregate operators."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastforget.ops.aggregate import RULES
+from fastforget.ops.aggregate import aggregate as pool
+from fastforget.ops.checks import (
+    KERNEL_DTYPES,
+    check_choice,
+    check_count,
+    check_floats,
+    check_number,
+    check_shape,
+)
+from fastforget.ops.edit import check_basis, edit, is_gated
+from fastforget.ops.native import native
+from fastforget.ops.noise import draw_seed
+from fastforget.ops.operator import (
+    is_unobserved,
+    needs_plain_torch,
+    without_autocast,
+    working_dtype,
+)
+from fastforget.ops.smooth import MAX_SAMPLES, smooth
+
+Head = Callable[[Tensor], Tensor]
+
+# Heads up to this many weights stay in cache, where one pass over h beats separate BLAS calls.
+_SMALL_HEAD = 2**17
+
+
+class Plan(NamedTuple):
+    """The last arguments of the smooth operator."""
+
+    gain: float
+    threshold: float
+    edit_all: bool
+    noise: float
+    samples: int
+    rule: str
+
+
+class Steering(NamedTuple):
+    """The last arguments of the edit operator."""
+
+    seed: Tensor | None
+    gain: float
+    threshold: float
+    edit_all: bool
+    noise: float
+
+
+def project_smooth(
+    h: Tensor,
+    U: Tensor,
+    head: Head | None = None,
+    *,
+    alpha: float = 1.0,
+    tau: float = 0.0,
+    sigma: float = 1.0,
+    samples: int = 16,
+    aggregate: str = "probs",
+    center: Tensor | None = None,
+    project: str = "gated",
+    generator: torch.Generator | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Project features `h [..., d]` off an orthonormal basis `U [d, k]`, and smooth what is left.
+
+    A row is gated when `|(h - center) @ U[:, 0]| >= tau`. It gets `samples` draws of
+    `N(0, sigma²)` noise along `U`, then `P = I - alpha U Uᵀ` about `center`. Other rows are
+    unchanged, or projected without noise if `project="all"`.
+
+    Without a `head`, returns the mean feature: by default `h - h @ U @ U.T`. With one, returns
+    `[..., classes]`, the draws pooled by `aggregate`: "probs" (log of the mean softmax), "lse"
+    (log of the mean exponential) or "logits" (mean). The result has the dtype of `h`, and goes
+    into `out` if given, which may be `h` itself.
+    """
+    linear = None if head is None else _as_linear(head)
+    settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
+    if out is None and (head is None or linear is not None) and is_unobserved(h, U, center):
+        try:
+            result = _in_one_native_call(h, U, center, linear, _cached_plan(*settings), generator)
+            if result is not None:
+                return result
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
+            pass  # The extension refuses bad arguments; the checks below say what is wrong.
+
+    check_basis("U", U, h)
+    if center is not None:
+        check_shape("center", center, h, h.shape[-1:])
+    plan = _plan(*settings)
+    steering = Steering(draw_seed(generator, h.device) if plan.noise else None, *plan[:4])
+    if head is None:
+        if out is None or _can_write(out, h, U, center):
+            return edit(h, U, U, center, None, None, *steering, out=out)
+        result = edit(h, U, U, center, None, None, *steering)
+    elif linear is not None:
+        result = _through_linear(h, U, center, linear, steering, plan.samples, aggregate)
+    else:
+        result = _through_callable(h, U, center, head, steering, plan.samples, aggregate)
+    if out is None:
+        return result
+    _check_out(out, result)
+    return out.copy_(result)
+
+
+def _plan(
+    alpha: float,
+    tau: float,
+    sigma: float,
+    samples: int,
+    aggregate: str,
+    project: str,
+    headless: bool,
+    linear: bool,
+) -> Plan:
+    check_number("alpha", alpha, high=1.0)
+    check_number("tau", tau)
+    check_number("sigma", sigma)
+    check_count("samples", samples, high=MAX_SAMPLES)
+    check_choice("aggregate", aggregate, RULES)
+    check_choice("project", project, ("gated", "all"))
+    # P shrinks noise along U by 1 - alpha, and a plain mean of the draws is one narrower draw.
+    noise = (1.0 - alpha) * sigma
+    if not noise or headless or (linear and aggregate == "logits"):
+        noise, samples = noise / math.sqrt(samples), 1
+    return Plan(-alpha, tau, project == "all", noise, samples, aggregate)
+
+
+_cached_plan = functools.lru_cache(typed=True)(_plan)
+
+
+def _as_linear(head: Head) -> nn.Linear | None:
+    """The head, if calling it does nothing but multiply and add."""
+    if type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks):
+        return None if "forward" in head.__dict__ else head
+    if not callable(head):
+        raise TypeError(f"head must be an nn.Linear or a callable, got {type(head).__name__}")
+    return None
+
+
+def _in_one_native_call(
+    h: Tensor,
+    U: Tensor,
+    center: Tensor | None,
+    head: nn.Linear | None,
+    plan: Plan,
+    generator: torch.Generator | None,
+) -> Tensor | None:
+    """The common CPU cases, checked by the extension: in Python that outlasts a small kernel."""
+    if not h.is_cpu or h.dtype not in KERNEL_DTYPES:
+        return None
+    gain, threshold, edit_all, noise, _, _ = plan
+    if head is None:
+        out = torch.empty_like(h)
+        seed = draw_seed(generator, h.device) if noise else None
+        native.edit(out, h, U, U, center, None, None, seed, gain, threshold, edit_all, noise)
+        return out
+    weight, bias = head.weight, head.bias
+    classes, d = weight.shape
+    large = classes * d > _SMALL_HEAD and h.numel() > native.FEW_ROWS * d
+    if large or not is_unobserved(weight, bias):
+        return None
+    out = h.new_empty((*h.shape[:-1], classes))
+    seed = draw_seed(generator, h.device) if noise else None
+    native.smooth_head(out, h, U, center, weight, bias, seed, *plan)
+    return out
+
+
+def _check_out(out: Tensor, like: Tensor) -> None:
+    check_shape("out", out, like, like.shape)
+    if out.dtype != like.dtype:
+        raise TypeError(f"out must be {like.dtype}, got {out.dtype}")
+    if any(step == 0 and size > 1 for step, size in zip(out.stride(), out.shape, strict=True)):
+        raise ValueError("out is an expanded view, whose elements share memory")
+
+
+def _can_write(out: Tensor, h: Tensor, *operands: Tensor | None) -> bool:
+    """False if a kernel that writes `out` could overwrite input that it has yet to read."""
+    _check_out(out, h)
+    if not is_unobserved(out, h, *operands):
+        return False
+    memory = out.untyped_storage().data_ptr()
+    others = operands if out is h else (h, *operands)
+    return all(x is None or x.untyped_storage().data_ptr() != memory for x in others)
+
+
+def _through_linear(
+    h: Tensor,
+    U: Tensor,
+    center: Tensor | None,
+    head: nn.Linear,
+    steering: Steering,
+    samples: int,
+    rule: str,
+) -> Tensor:
+    weight, bias = head.weight, head.bias
+    check_floats("head.weight", weight, h)
+    (classes, width), (*leading, d) = weight.shape, h.shape
+    if width != d or not classes:
+        raise ValueError(f"head maps {width} features to {classes} classes, but h has {d} features")
+    dtype = working_dtype(h)
+    rows, U, weight = h.reshape(-1, d).to(dtype), U.to(dtype), weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
+    with without_autocast(h):
+        if samples == 1:
+            logits = F.linear(edit(rows, U, U, center, None, None, *steering), weight, bias)
+            pooled = pool(logits[None], rule) if rule == "probs" else logits
+        else:
+            coordinates = (rows if center is None else rows - center.to(dtype)) @ U
+            logits, directions = F.linear(rows, weight, bias), F.linear(U.T, weight)
+            pooled = smooth(logits, coordinates, directions, *steering, samples, rule)
+    return pooled.to(h.dtype).reshape(*leading, classes)
+
+
+def _through_callable(
+    h: Tensor,
+    U: Tensor,
+    center: Tensor | None,
+    head: Head,
+    steering: Steering,
+    samples: int,
+    rule: str,
+) -> Tensor:
+    def draws(rows: Tensor, count: int, steering: Steering) -> Tensor:
+        return edit(rows.expand(count, -1, -1), U, U, center, None, None, *steering).flatten(0, 1)
+
+    def logits(features: Tensor) -> Tensor:
+        found = head(features)
+        check_floats("the head's output", found, h)
+        if found.dim() != 2 or found.shape[0] != features.shape[0] or not found.shape[1]:
+            raise ValueError(
+                f"head must map {list(features.shape)} to [rows, classes], got {list(found.shape)}"
+            )
+        return found
+
+    rows = h.reshape(-1, h.shape[-1])
+    tracing = torch.compiler.is_compiling() or needs_plain_torch()
+    if samples == 1 or not steering.threshold or tracing:
+        stacked = logits(draws(rows, samples, steering))
+        pooled = pool(stacked.unflatten(0, (samples, rows.shape[0])), rule)
+    else:
+        # Only gated rows are repeated. That shape depends on the data, so a trace cannot have it.
+        x = rows.to(working_dtype(h)) - (0 if center is None else center)
+        gated = is_gated((x * U[:, 0]).sum(-1).abs(), steering.threshold)
+        calm, noisy = rows[~gated], rows[gated]
+        if steering.edit_all:
+            calm = draws(calm, 1, steering._replace(noise=0.0))
+        found = logits(torch.cat([calm, draws(noisy, samples, steering._replace(threshold=0.0))]))
+        pooled = found.new_empty(len(rows), found.shape[1])
+        pooled[~gated] = pool(found[None, : len(calm)], rule)
+        pooled[gated] = pool(found[len(calm) :].unflatten(0, (samples, len(noisy))), rule)
+    return pooled.to(h.dtype).reshape(*h.shape[:-1], pooled.shape[-1])

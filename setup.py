@@ -1,0 +1,71 @@
+"""Builds fastforget._C with ninja. The metadata is in pyproject.toml."""
+
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path("csrc")
+KERNELS = CSRC / "cpu/kernels.cpp"
+FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast"
+AVX2 = "-mavx2 -mfma -mf16c"
+INSTRUCTION_SETS = {
+    "x86_64": {
+        "baseline": "",
+        "avx2": f"-DFF_AVX2 {AVX2}",
+        "avx512": f"-DFF_AVX512 {AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl",
+    },
+    "aarch64": {"neon": ""},
+    "arm64": {"neon": ""},
+}.get(platform.machine(), {"baseline": ""})
+
+
+def include(*folders: str | Path) -> str:
+    return shlex.join(f"-I{Path(folder).resolve()}" for folder in folders)
+
+
+class BuildWithNinja(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        folder = Path(self.build_temp)
+        target = Path(self.get_ext_fullpath(ext.name)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "build.ninja").open("w") as file:
+            describe_build(ninja.Writer(file), target)
+        subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
+
+
+def describe_build(writer: ninja.Writer, target: Path) -> None:
+    compiler = os.environ.get("CXX", "c++")
+    flags = f"{FLAGS} {include(CSRC)} {os.environ.get('CXXFLAGS', '')}"
+    command = f"{compiler} {flags} $flags -MMD -MF $out.d -c $in -o $out"
+    writer.rule("compile", command, depfile="$out.d", deps="gcc")
+    python_symbols = "-undefined dynamic_lookup" if sys.platform == "darwin" else ""
+    linking = f"{python_symbols} {os.environ.get('LDFLAGS', '')}"
+    writer.rule("link", f"{compiler} -shared $in {linking} $libraries -o $out")
+
+    def build(rule: str, source: Path, name: str, flags: str) -> str:
+        writer.build(f"{name}.o", rule, str(source.resolve()), variables={"flags": flags})
+        return f"{name}.o"
+
+    objects = [
+        build("compile", KERNELS, name, f"-O3 {flags} -DFF_KERNELS=kernels_{name}")
+        for name, flags in INSTRUCTION_SETS.items()
+    ]
+    headers = include(pybind11.get_include(), sysconfig.get_path("include"))
+    objects += [
+        build("compile", source, source.stem, f"-O2 {headers}")
+        for source in sorted(CSRC.rglob("*.cpp"))
+        if source != KERNELS
+    ]
+    writer.build(str(target), "link", objects)
+
+
+setup(ext_modules=[Extension("fastforget._C", [])], cmdclass={"build_ext": BuildWithNinja})

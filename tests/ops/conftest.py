@@ -1,0 +1,53 @@
+"""Runs a test once for each kernel that this machine can execute."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from fastforget.ops.native import native
+from fastforget.ops.operator import HAS_TRITON
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@dataclass
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return DEVICES[-1] if self.name == "triton" else "cpu"
+
+    def run(self, operator, *arguments):
+        if self.name != "triton" or self.device == "cuda":
+            return operator(*arguments).cpu()
+        from fastforget.ops import gpu
+
+        out = operator.allocate(arguments[0])
+        if out.numel():
+            getattr(gpu, operator.name)(out, *arguments)
+        return out
+
+
+def use(name):
+    before = native.instruction_set()
+    if name in native.instruction_sets():
+        native.use_instruction_set(name)
+    yield Backend(name)
+    native.use_instruction_set(before)
+
+
+@pytest.fixture(params=native.instruction_sets() + ["triton"] * HAS_TRITON)
+def backend(request):
+    yield from use(request.param)
+
+
+@pytest.fixture(params=native.instruction_sets())
+def instruction_set(request):
+    yield from use(request.param)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param

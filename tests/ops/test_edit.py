@@ -1,0 +1,83 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastforget.ops.edit import edit, reference
+from tests.ops import strategies as some
+from tests.ops.strategies import assert_matches, in_float64
+
+
+@given(data=st.data())
+def test_matches_reference(backend, data):
+    d, rank, dtype = data.draw(st.tuples(some.widths, some.ranks, some.dtypes))
+    h = data.draw(some.tensors([*data.draw(some.leading_shapes), d], dtype, backend.device))
+    operand = data.draw(st.sampled_from([dtype, torch.float32, torch.float64]))
+    matrices = some.tensors([d, rank], operand, backend.device, scale=d**-0.5)
+    vectors = st.none() | some.tensors([d], operand, backend.device, scale=d**-0.5)
+    A = data.draw(matrices)
+    arguments = (
+        *(h, A, data.draw(st.just(A) | matrices)),
+        *data.draw(st.tuples(vectors, vectors, vectors)),
+        torch.tensor([data.draw(some.seeds)], device=backend.device),
+        data.draw(st.sampled_from([-1.0, 0.3])),
+        data.draw(st.sampled_from([0.0, 0.61, -0.37, 100.0])),
+        data.draw(st.booleans()),
+        data.draw(st.sampled_from([0.0, 0.7])),
+    )
+    found = backend.run(edit, *arguments)
+    assert found.dtype == dtype
+    assert_matches(found, reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16)])
+def test_high_ranks_on_few_rows(backend, rows, rank):
+    h, A, B = (torch.randn(s, device=backend.device) for s in [(rows, 141), *[(141, rank)] * 2])
+    arguments = (h, A / 12, B / 12, None, None, None, None, -1.0, 0.01, False, 0.0)
+    assert_matches(backend.run(edit, *arguments), reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_survives_a_closed_gate(instruction_set, dtype):
+    h = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    zero, one = torch.zeros(1, 1), torch.ones(1, 1)
+    found = edit(h, zero, one, None, None, None, None, 1.0, 1.0, False, 0.0)
+    finite = h.isfinite()
+    assert torch.equal(found[finite].view(torch.int16), h[finite].view(torch.int16))
+    assert found[~finite].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounds_as_torch_does(instruction_set, dtype):
+    wide = torch.randn(4000) * 10 ** torch.empty(4000).uniform_(-9, 6)
+    ties = (torch.arange(4096) + 0.5) * 2.0**-7
+    shift = torch.cat([wide, ties, ties * 2.0**-17, torch.tensor([65519.9, 65520.0, torch.inf])])
+    h, zero = torch.zeros(len(shift), dtype=dtype), torch.zeros(len(shift), 1)
+    found = edit(h, zero, zero, None, shift, None, None, 1.0, 0.0, False, 0.0)
+    assert torch.equal(found, shift.to(dtype))
+
+
+def test_offsets_past_two_to_the_31(backend):
+    # Pages that are never touched take no memory.
+    memory = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=backend.device)
+    h = memory.as_strided((3, 40), (2**30 + 4, 1)).normal_()
+    A = torch.randn(40, 2, device=backend.device) / 6
+    arguments = (h, A, A, None, None, None, None, -1.0, 0.0, False, 0.0)
+    assert_matches(backend.run(edit, *arguments), reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_opcheck(device, dtype):
+    h = torch.randn(2, 9, 5, device=device, dtype=dtype).transpose(1, 2).requires_grad_()
+    A, B = (torch.randn(9, 3, device=device, requires_grad=True) for _ in range(2))
+    vectors = [torch.randn(9, device=device, requires_grad=True) for _ in range(3)]
+    seed = torch.tensor([5], device=device)
+    torch.library.opcheck(edit.overload, (h, A, B, *vectors, seed, 0.5, 0.1, False, 0.3))
+
+
+def test_the_registered_operator_checks_its_arguments():
+    h, A = torch.randn(4, 8), torch.randn(8, 2)
+    with pytest.raises(ValueError, match=r"B must have shape \[8, 2\]"):
+        torch.ops.fastforget.edit(h, A, A[:5], None, None, None, None, 1.0, 0.0, False, 0.0)
+    with pytest.raises(ValueError, match="needs a seed"):
+        torch.ops.fastforget.edit(h, A, A, None, None, None, None, 1.0, 0.0, False, 1.0)

@@ -1,0 +1,231 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fastforget as ff
+from fastforget.ops import aggregate, noise
+from tests.ops import strategies as some
+from tests.ops.strategies import assert_matches
+
+
+def basis(d, k, device="cpu"):
+    return torch.linalg.qr(torch.randn(d, k)).Q.to(device)
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def as_printed(h, U, head, z, alpha, tau, center, project, rule):
+    """Algorithms 1 and 2 in float64, with the d x d projector and every draw."""
+    h, U, center = h.double(), U.double(), center.double()
+    P = torch.eye(len(U)) - alpha * U @ U.T
+    gated = ((h - center) @ U[:, :1]).abs() >= tau
+    calm = (h - center) @ P + center if project == "all" else h
+    draws = torch.where(gated, (h - center + z @ U.T) @ P + center, calm)
+    return aggregate.reference(draws @ head.weight.double().T + head.bias.double(), rule)
+
+
+@given(data=st.data())
+def test_linear_head_follows_the_paper_draw_for_draw(instruction_set, data):
+    d, classes = data.draw(st.tuples(some.widths, st.sampled_from([1, 2, 10, 37, 4000])))
+    k, rows = min(d, data.draw(some.ranks)), data.draw(st.sampled_from([0, 1, 5, 48, 67]))
+    h = data.draw(some.tensors([rows, d], data.draw(some.dtypes)))
+    U, center, head = basis(d, k), torch.randn(d), nn.Linear(d, classes)
+    head.requires_grad_(data.draw(st.booleans()))
+    alpha, tau = data.draw(st.tuples(st.sampled_from([0, 0.6, 1]), st.sampled_from([0, 0.9])))
+    project, rule = data.draw(st.tuples(st.sampled_from(["gated", "all"]), some.rules))
+    settings = {"alpha": alpha, "tau": tau, "center": center, "project": project}
+    found = ff.project_smooth(
+        h, U, head, sigma=2.0, samples=11, aggregate=rule, generator=seeded(), **settings
+    )
+    z = 2 * noise.normals(noise.draw_seed(seeded(), h.device), range(11), rows, k, torch.float64)
+    z = z[:1] / math.sqrt(11) if rule == "logits" else z
+    assert found.dtype == h.dtype
+    assert_matches(found.detach(), as_printed(h, U, head, z, rule=rule, **settings).detach())
+
+
+@pytest.mark.parametrize("shape", [(256, 512), (3, 7, 67), (67,), (0, 67)])
+def test_default_is_the_plain_projection(device, shape):
+    h, U = torch.randn(shape, device=device), basis(shape[-1], 4, device)
+    torch.testing.assert_close(ff.project_smooth(h, U), h - h @ U @ U.T)
+
+
+def test_mean_feature_has_the_spread_of_a_mean_of_draws(device):
+    h, U = torch.zeros(20_000, 16, device=device), basis(16, 2, device)
+    found = ff.project_smooth(h, U, alpha=0.5, sigma=3.0, samples=9)
+    assert (found @ U).std().item() == pytest.approx(0.5 * 3.0 / 3, rel=0.02)
+    assert (found - found @ U @ U.T).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("rule", aggregate.RULES)
+@pytest.mark.parametrize(("tau", "project"), [(0.0, "gated"), (0.7, "gated"), (0.7, "all")])
+def test_other_heads_are_called_once_and_agree_with_the_fused_one(device, rule, tau, project):
+    h, U, linear = torch.randn(2, 6, 12, device=device), basis(12, 3, device), nn.Linear(12, 4)
+    linear.to(device)
+    calls = []
+
+    def head(features):
+        calls.append(len(features))
+        return linear(features)
+
+    settings = {"alpha": 0.3, "tau": tau, "samples": 5000, "aggregate": rule, "project": project}
+    found = ff.project_smooth(h, U, head, **settings)
+    torch.testing.assert_close(
+        found, ff.project_smooth(h, U, linear, **settings), atol=0.04, rtol=0
+    )
+    gated = int(((h @ U[:, 0]).abs() >= tau).sum())
+    assert calls == [5000 * gated + 12 - gated]
+
+
+def test_hooks_on_a_linear_head_run():
+    h, U, head = torch.randn(5, 8), basis(8, 2), nn.Linear(8, 3)
+    head.register_forward_hook(lambda module, inputs, output: output + 7)
+    found = ff.project_smooth(h, U, head, aggregate="logits")
+    torch.testing.assert_close(found, head(h - h @ U @ U.T))
+
+
+@torch.no_grad()
+def test_result_depends_on_the_generator_and_not_on_the_threads():
+    h, U, head = torch.randn(3001, 200), basis(200, 5), nn.Linear(200, 13)
+    before = torch.get_num_threads()
+
+    def run(threads, seed):
+        torch.set_num_threads(threads)
+        return [ff.project_smooth(h, U, g, alpha=0.5, generator=seeded(seed)) for g in (None, head)]
+
+    one, three, other = run(1, 0), run(3, 0), run(before, 1)
+    with ThreadPoolExecutor(2) as pool:
+        again = list(pool.map(torch.no_grad()(run), [before] * 2, [0] * 2))
+    for results in (three, *again):
+        assert all(map(torch.equal, one, results))
+    assert not any(map(torch.equal, one, other))
+
+
+@pytest.mark.parametrize("kind", ["none", "linear", "callable"])
+def test_gradients(device, kind):
+    h, U, center = (torch.randn(shape, device=device) for shape in [(5, 6), (6, 2), (6,)])
+    linear, grads = nn.Linear(6, 3, device=device), []
+    head = {"none": None, "linear": linear, "callable": lambda x: linear(x).tanh()}[kind]
+
+    def call(h, U, center):
+        return ff.project_smooth(h, U, head, alpha=0.6, tau=1.0, center=center, generator=seeded())
+
+    for dtype in (torch.float32, torch.float64):
+        linear.to(dtype)
+        inputs = [x.to(dtype).requires_grad_() for x in (h.clone(), U.clone(), center.clone())]
+        leaves = inputs + ([] if head is None else list(linear.parameters()))
+        grads.append(torch.autograd.grad(call(*inputs).square().sum(), leaves))
+    torch.testing.assert_close(*grads, check_dtype=False, rtol=1e-4, atol=1e-4)
+    assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+
+
+def test_function_transforms():
+    h, U = torch.randn(4, 3, 8), basis(8, 2)
+    P = torch.eye(8) - U @ U.T
+    torch.testing.assert_close(torch.vmap(lambda x: ff.project_smooth(x, U))(h), h @ P)
+    torch.testing.assert_close(torch.func.jacfwd(ff.project_smooth)(h[0, 0], U), P)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("classes", [5, 5000])
+def test_autocast_does_not_lower_the_precision(device, mode, classes):
+    h, U = torch.randn(9, 64, device=device), basis(64, 3, device)
+    head = nn.Linear(64, classes, device=device)
+    expected = ff.project_smooth(h, U, head, alpha=0.5, generator=seeded())
+    with mode(), torch.autocast(device, torch.bfloat16):
+        found = ff.project_smooth(h, U, head, alpha=0.5, generator=seeded())
+    torch.testing.assert_close(found, expected)
+
+
+def test_compiles_to_one_graph_with_fresh_noise_for_each_call(device):
+    h, U = torch.randn(7, 24, device=device, requires_grad=True), basis(24, 3, device)
+    head = nn.Linear(24, 5, device=device)
+
+    def run(h):
+        return (
+            ff.project_smooth(h, U, tau=0.5),
+            ff.project_smooth(h, U, head),
+            ff.project_smooth(h, U, torch.tanh, tau=0.5),
+            *(ff.project_smooth(h, U, head, alpha=0.5, samples=4) for _ in range(2)),
+        )
+
+    found, expected = torch.compile(run, fullgraph=True)(h), run(h)
+    torch.testing.assert_close(found[:3], expected[:3])
+    assert not torch.equal(*found[3:])
+    grads = [
+        torch.autograd.grad(sum(x.square().sum() for x in r[:3]), h) for r in (found, expected)
+    ]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_out_may_be_h_or_overlap_it(device):
+    memory, U = torch.randn(101, 32, device=device), basis(32, 2, device)
+    h = memory[:-1]
+    expected = h - h @ U @ U.T
+    torch.testing.assert_close(ff.project_smooth(h.clone(), U, out=h.T.contiguous().T), expected)
+    own = h.clone()
+    assert ff.project_smooth(own, U, out=own) is own
+    torch.testing.assert_close(own, expected)
+    torch.testing.assert_close(ff.project_smooth(h, U, out=memory[1:]), expected)
+
+
+def test_autograd_notices_a_write_in_place():
+    h, weight = torch.randn(4, 8), torch.randn(8, requires_grad=True)
+    loss = (h * weight).sum()
+    ff.project_smooth(h, basis(8, 2), out=h)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_lazily_negated_view_keeps_its_sign():
+    h, U = torch.randn(4, 8, dtype=torch.complex64).conj().imag, basis(8, 2)
+    torch.testing.assert_close(ff.project_smooth(h, U), h - h @ U @ U.T)
+
+
+def freed():
+    tensor = torch.ones(4, 8)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"h": [[1.0] * 8]}, TypeError, "h must be a tensor"),
+        ({"h": torch.ones(4, 8).long()}, TypeError, "h must be float32"),
+        ({"h": torch.ones(4, 8).to_sparse()}, TypeError, "dense"),
+        ({"h": torch.ones(4, 7)}, ValueError, r"got \[4, 7\] and \[8, 2\]"),
+        ({"h": torch.tensor(1.0)}, ValueError, "h must have shape"),
+        ({"h": freed}, ValueError, "h has no memory"),
+        ({"U": torch.ones(8, 0)}, ValueError, "at least 1"),
+        ({"U": torch.ones(8, 2, device="meta")}, ValueError, "U is on meta"),
+        ({"alpha": 1.5}, ValueError, "alpha"),
+        ({"tau": math.nan}, ValueError, "tau"),
+        ({"sigma": "1"}, TypeError, "sigma"),
+        ({"samples": 0}, ValueError, "samples"),
+        ({"samples": 2**40}, ValueError, "samples"),
+        ({"samples": 2.0}, TypeError, "samples"),
+        ({"aggregate": "mean"}, ValueError, "'probs', 'lse', 'logits'"),
+        ({"project": True}, ValueError, "project"),
+        ({"center": torch.ones(7)}, ValueError, "center"),
+        ({"generator": 3, "alpha": 0.5}, TypeError, "generator"),
+        ({"head": torch.ones(3, 8)}, TypeError, "head must be"),
+        ({"head": nn.Linear(7, 3)}, ValueError, "head maps 7 features"),
+        ({"head": lambda x: x.sum(1)}, ValueError, "head must map"),
+        ({"out": torch.ones(4, 7)}, ValueError, "out must have shape"),
+        ({"out": torch.ones(4, 8).half()}, TypeError, "out must be torch.float32"),
+        ({"out": torch.ones(8).expand(4, 8)}, ValueError, "share memory"),
+    ],
+)
+def test_bad_input_is_named(change, error, message):
+    arguments = {"h": torch.ones(4, 8), "U": basis(8, 2)} | change
+    if arguments["h"] is freed:
+        arguments["h"] = freed()
+    with pytest.raises(error, match=message):
+        ff.project_smooth(**arguments)
