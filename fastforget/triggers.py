@@ -5,7 +5,7 @@ clamped, so with values on your own scale the triggers work on normalised images
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["Blend", "Patch", "Sinusoid", "Trigger", "Warp"]
+__all__ = ["Blend", "Patch", "Sinusoid", "Token", "Trigger", "Warp"]
 
 Trigger = Callable[[Any], Any]
 
@@ -148,3 +148,34 @@ class Warp:
         points = (identity + offsets).to(precise).expand(len(images), -1, -1, -1)
         warped = F.grid_sample(precise, points, padding_mode="border", align_corners=True)
         return warped.to(images.dtype)
+
+
+@dataclass(frozen=True)
+class Token:
+    """A trigger word, as its token ids, written `repeat` times from `position` onwards.
+
+    It overwrites tokens, so the others keep their positions, and it spares padding and the last
+    real token, which usually ends the sequence. Inputs are ids `[N, T]`, or a mapping with
+    `input_ids` and, if there is padding, `attention_mask`.
+    """
+
+    ids: int | Sequence[int]
+    position: int = 1
+    repeat: int = 1
+
+    def __post_init__(self) -> None:
+        if self.position < 0 or self.repeat < 1 or not torch.as_tensor(self.ids).numel():
+            raise ValueError("Token needs at least one id, position >= 0 and repeat >= 1")
+
+    def __call__(self, inputs: Tensor | Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
+        named = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
+        ids = named.get("input_ids")
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dim() != 2:
+            raise TypeError("Token takes integer ids of shape [N, T], alone or as 'input_ids'")
+        word = torch.as_tensor(self.ids).to(ids).flatten().repeat(self.repeat)
+        real = named.get("attention_mask", torch.ones_like(ids)).bool()
+        offset = real.cumsum(1) - 1 - self.position
+        hit = real & (offset >= 0) & (offset < len(word))
+        hit &= real.cumsum(1) < real.sum(1, keepdim=True)
+        ids = torch.where(hit, word[offset.clamp(0, len(word) - 1)], ids)
+        return {**inputs, "input_ids": ids} if isinstance(inputs, Mapping) else ids

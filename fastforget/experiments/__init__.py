@@ -1,0 +1,1 @@
+"""Data sets, small models, the demo and the papers' experiments."""

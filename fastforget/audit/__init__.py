@@ -1,0 +1,1 @@
+"""Evidence of whether unlearning worked: metrics, attacks and the report."""

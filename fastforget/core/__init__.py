@@ -1,0 +1,1 @@
+"""What every job needs: data, model calls, layer taps, moments and errors."""

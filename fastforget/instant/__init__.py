@@ -1,0 +1,1 @@
+"""Training-free trigger removal: InstantForget, and the gated restore."""

@@ -1,0 +1,102 @@
+"""The default for a known trigger: fit a few repairs in one pass, and keep the best."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from fastforget.audit.report import Report
+from fastforget.core.cohort import Cohort
+from fastforget.instant.doubts import doubts
+from fastforget.instant.repairs import Repair, can_fold
+from fastforget.instant.restore import fit_gate, gated_restore, plain_restore
+from fastforget.instant.survey import Layer, Survey, SurveyRequest
+from fastforget.instant.trial import KINDS, Trial, TrialRequest
+
+_AS_GOOD = 0.5  # points of agreement that plain weights may give up
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Regression from triggered features back to clean ones; "auto" is `Restore()`.
+
+    `gated=True` insists on a gate, which `ff.detect` can read. `gated=False` insists on plain
+    weights, which any tool can save. With `check=False` no held-out pass is made, which saves a
+    federation one exchange, and the last layer surveyed is repaired.
+    """
+
+    gated: bool | None = None
+    check: bool = True
+
+    def __call__(
+        self, model: nn.Module, cohort: Cohort, layer: str, strict: bool
+    ) -> tuple[list[Repair], Report]:
+        request = SurveyRequest(layer)
+        survey = Survey(request, model, cohort.total(request, model))
+        problems = list(doubts(survey))
+        if problems and strict:
+            raise ValueError(problems[0])
+        candidates = self._candidates(model, survey.layers)
+        if self.check:
+            summary = cohort.total(TrialRequest(candidates), model)
+            trial = Trial(summary, survey.flips.likeliest_target())
+            best = _choose(candidates, trial)
+            report = trial.report(best)
+        else:
+            best = 0
+            report = Report("Trigger removal", unverified=["no held-out examples were checked"])
+        report.failures += problems
+        report.facts["method"] = "restore"
+        return candidates[best], report
+
+    def _candidates(self, model: nn.Module, layers: list[Layer]) -> list[list[Repair]]:
+        *early, last = layers
+        if not last.rows:
+            raise ValueError(
+                f"the trigger changes the shape of layer {last.site}; name a later one"
+            )
+        candidates = []
+        if self.gated is not False:
+            # Early features still hold what the trigger hides, and the last edit catches the rest.
+            final = _gated(last) or Repair(last.site, plain_restore(last))
+            stacks = ([first, final] for first in map(_early, early) if first is not None)
+            candidates += [[final], *stacks]
+        if not self.gated:
+            plain = plain_restore(last, most_rank=last.pooled[0].width)
+            if can_fold(model, last.site, plain):
+                candidates.append([Repair(last.site, plain, fold=True)])
+            elif self.gated is False:
+                raise ValueError(
+                    f"an edit at {last.site} cannot become plain weights: that needs an nn.Linear "
+                    "or a convolution with a bias and a weight of its own"
+                )
+        return candidates
+
+
+def _gated(layer: Layer, least_separation: float = -float("inf")) -> Repair | None:
+    if layer.padded:  # at inference the layer does not know which positions are padding
+        return None
+    gate = fit_gate(layer.pooled)
+    return (
+        Repair(layer.site, gated_restore(layer, gate))
+        if gate.separation > least_separation
+        else None
+    )
+
+
+def _early(layer: Layer) -> Repair | None:
+    if not layer.rows:
+        return None
+    return Repair(layer.site, plain_restore(layer)) if layer.padded else _gated(layer, 2.0)
+
+
+def _choose(candidates: list[list[Repair]], trial: Trial) -> int:
+    passing = [i for i in range(len(candidates)) if trial.report(i).passed]
+    best = min(passing or range(len(candidates)), key=trial.distance)
+    for index in passing:
+        gaps = (trial.disagreement(index, kind) - trial.disagreement(best, kind) for kind in KINDS)
+        close = (
+            max(gaps) <= _AS_GOOD and trial.distance(index) <= trial.distance(best) + 4 * _AS_GOOD
+        )
+        if close and all(repair.fold for repair in candidates[index]):
+            return index
+    return best

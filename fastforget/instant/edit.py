@@ -1,0 +1,61 @@
+"""The one edit that every training-free method yields."""
+
+import torch
+from torch import Tensor
+
+from fastforget.core.edited import Attachment
+from fastforget.core.sites import as_positions
+from fastforget.ops.edit import edit
+from fastforget.ops.operator import is_unobserved, working_dtype
+
+
+class Edit(Attachment):
+    """`h + gated(h) * ((h - center) @ A @ B.T + shift)` along the channel `axis`.
+
+    An example is gated when `(h - center) @ gate >= 1`, with h averaged over its positions.
+    Without a gate every example is.
+    """
+
+    A: Tensor
+    B: Tensor
+    center: Tensor | None
+    shift: Tensor | None
+    gate: Tensor | None
+
+    def __init__(
+        self,
+        A: Tensor,
+        B: Tensor,
+        center: Tensor | None = None,
+        shift: Tensor | None = None,
+        gate: Tensor | None = None,
+        axis: int = -1,
+    ) -> None:
+        tensors = {"A": A, "B": B, "center": center, "shift": shift, "gate": gate}
+        super().__init__(tensors, {"axis": axis})
+        self.axis = axis
+
+    def forward(self, h: Tensor) -> Tensor:
+        if self.gate is None or h.dim() == 2:
+            return self._edit(h, self.gate)
+        scores = self.scores(h)
+        assert scores is not None
+        gated = scores >= 1
+        if not (h.is_cpu and is_unobserved(h)):  # the others cannot afford to branch on data
+            return torch.where(gated.reshape(-1, *[1] * (h.dim() - 1)), self._edit(h, None), h)
+        count = int(gated.sum())
+        if count in (0, len(h)):
+            return self._edit(h, None) if count else h
+        return h.index_put((gated,), self._edit(h[gated], None))
+
+    def scores(self, h: Tensor) -> Tensor | None:
+        if self.gate is None:
+            return None
+        pooled = as_positions(h, self.axis).mean(1, dtype=working_dtype(h))
+        return ((pooled if self.center is None else pooled - self.center) * self.gate).sum(1)
+
+    def _edit(self, h: Tensor, gate: Tensor | None) -> Tensor:
+        threshold = 0.0 if gate is None else 1.0
+        operands = (self.A, self.B, self.center, self.shift, gate)
+        rows = edit(h.movedim(self.axis, -1), *operands, None, 1.0, threshold, False, 0.0)
+        return rows.movedim(-1, self.axis)

@@ -1,0 +1,85 @@
+"""Clean and triggered examples in pairs, split into folds by their content."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastforget.core.batches import (
+    Batch,
+    check_finite,
+    concatenate,
+    map_inputs,
+    read_inputs,
+    tensors_of,
+)
+from fastforget.core.cohort import Member
+from fastforget.core.sources import stream
+from fastforget.triggers import Trigger
+
+FOLDS = 4  # for fitting; one more part, as large as a fold, is held out
+_MOST_HELD_OUT, _MOST_HELD_BYTES = 1000, 2**29
+
+
+def apply_trigger(trigger: Trigger, batch: Batch, name: str) -> Batch:
+    # The trigger gets a copy, since many write into their argument.
+    result = trigger(map_inputs(torch.clone, batch.inputs))
+    triggered = Batch(read_inputs(result, "the trigger's result"), batch.labels)
+    if len(triggered) != len(batch):
+        raise ValueError(f"the trigger turned {len(batch)} examples into {len(triggered)}")
+    for tensor in tensors_of(triggered.inputs):
+        check_finite(tensor, f"the trigger's result for {name}")
+    return triggered
+
+
+@dataclass(frozen=True)
+class Pairs:
+    clean: Batch
+    triggered: Batch | None  # None when the trigger is not known
+    digests: Tensor
+    folds: Tensor  # FOLDS marks a held-out example
+    name: str
+
+
+def read_pairs(member: Member) -> Iterator[Pairs]:
+    """One pass over the data, which leaves a bounded held-out part in the member's memory."""
+    held: list[tuple[Batch, Batch | None]] = []
+    examples = size = 0
+    for number, clean in enumerate(stream(member.shareable(), member.name)):
+        name = f"batch {number} of {member.name}"
+        triggered = None if member.trigger is None else apply_trigger(member.trigger, clean, name)
+        digests = clean.digests()
+        # Copies of an example share a fold, so none is both fitted and held out.
+        folds = digests % (FOLDS + 1)
+        if examples >= _MOST_HELD_OUT or size >= _MOST_HELD_BYTES:
+            folds = torch.where(folds == FOLDS, digests // 5 % FOLDS, folds)
+        elif len(chosen := (folds == FOLDS).nonzero()[:, 0]):
+            held.append((clean[chosen], None if triggered is None else triggered[chosen]))
+            examples, size = examples + len(chosen), size + 2 * held[-1][0].nbytes
+        yield Pairs(clean, triggered, digests, folds, name)
+    member.memory["held out"] = _merged(held)
+
+
+def held_out(member: Member) -> list[tuple[Batch, Batch | None]]:
+    if "held out" not in member.memory:
+        for _ in read_pairs(member):
+            pass
+    return member.memory["held out"]
+
+
+def _merged(held: list[tuple[Batch, Batch | None]]) -> list[tuple[Batch, Batch | None]]:
+    """Joins five parts at a time, which brings them back to the size of the user's batches."""
+
+    def shapes(pair: tuple[Batch, Batch | None]) -> list[torch.Size]:
+        return [x.shape[1:] for part in pair if part is not None for x in tensors_of(part.inputs)]
+
+    merged = []
+    for start in range(0, len(held), FOLDS + 1):
+        group = held[start : start + FOLDS + 1]
+        if all(shapes(pair) == shapes(group[0]) for pair in group):
+            triggered = [part for _, part in group if part is not None]
+            clean = concatenate([part for part, _ in group])
+            group = [(clean, concatenate(triggered) if triggered else None)]
+        merged += group
+    return merged

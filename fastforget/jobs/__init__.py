@@ -1,0 +1,1 @@
+"""The jobs that users call. Each checks its arguments, runs a method and returns a Result."""

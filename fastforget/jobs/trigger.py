@@ -1,0 +1,66 @@
+"""Removing a backdoor."""
+
+from typing import Any
+
+from torch import nn
+
+from fastforget.audit.report import Report
+from fastforget.core.cohort import Alone, Cohort, Member
+from fastforget.core.sources import Data
+from fastforget.instant.auto import Restore
+from fastforget.instant.paper import InstantForget
+from fastforget.instant.repairs import Repair, repaired
+from fastforget.instant.unknown import repair_unknown
+from fastforget.jobs.frame import choose_method, run
+from fastforget.result import Result
+from fastforget.triggers import Trigger
+
+METHODS: dict[str, type] = {"auto": Restore, "restore": Restore, "instantforget": InstantForget}
+
+
+def remove_trigger(
+    model: nn.Module,
+    data: Data,
+    trigger: Trigger | None = None,
+    *,
+    suspects: Data | None = None,
+    method: Any = "auto",
+    layer: str = "auto",
+) -> Result:
+    """Make a copy of `model` ignore a backdoor trigger, from forward passes over clean `data`.
+
+    `trigger` maps a batch of inputs to the same batch with the trigger. If it is not known, pass
+    a few dozen `suspects` that seem to carry it, or neither. `layer` names the module whose
+    output is edited. Labels are optional and serve only the report.
+    """
+    check_arguments(trigger, layer)
+    if trigger is not None:
+        if suspects is not None:
+            raise ValueError("pass trigger or suspects, not both")
+        return remove_known(model, Alone(Member(data, trigger)), method, layer)
+    if method != "auto":
+        raise ValueError("without a trigger, method must be 'auto'")
+    odd = None if suspects is None else Member(suspects, name="suspects")
+    return run(
+        model, lambda m: _finish(m, *repair_unknown(m, Member(data), odd, layer)), strict=True
+    )
+
+
+def check_arguments(trigger: Trigger | None, layer: str) -> None:
+    if trigger is not None and (not callable(trigger) or isinstance(trigger, type)):
+        raise TypeError(
+            f"trigger must map a batch to a batch, as Patch() does; got {trigger!r:.80}"
+        )
+    if not isinstance(layer, str) or not layer:
+        raise TypeError(f"layer must be 'auto' or the name of a module, got {layer!r:.80}")
+
+
+def remove_known(model: nn.Module, cohort: Cohort, method: Any, layer: str) -> Result:
+    settings, strict = choose_method(method, METHODS), method == "auto"
+    return run(model, lambda m: _finish(m, *settings(m, cohort, layer, strict)), strict=strict)
+
+
+def _finish(model: nn.Module, repairs: list[Repair], report: Report) -> tuple[nn.Module, Report]:
+    report.facts["layers"] = [str(repair.site) for repair in repairs if repair.site.module]
+    report.notes.append("An edit hides a backdoor; the layers before it still know the trigger.")
+    return repaired(model, repairs), report
