@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -32,6 +34,26 @@ def include(*folders: str | Path) -> str:
     return shlex.join(f"-I{Path(folder).resolve()}" for folder in folders)
 
 
+def find_nvcc() -> str | None:
+    if os.environ.get("FASTFORGET_CUDA") == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    return shutil.which("nvcc", path=Path(home, "bin") if home else None)
+
+
+def cuda_targets() -> str:
+    """Machine code for each listed architecture, and PTX of the first for every other GPU."""
+    listed = os.environ.get("FASTFORGET_CUDA_ARCHS", "75 80 90").split()
+    codes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in listed]
+    return " ".join([*codes, f"-gencode=arch=compute_{listed[0]},code=compute_{listed[0]}"])
+
+
+def cuda_library_folders(nvcc: str) -> str:
+    """nvcc may be a wrapper script, so ask it where its toolkit is."""
+    plan = subprocess.run([nvcc, "--dryrun", "any.cu"], capture_output=True, text=True).stderr
+    return " ".join(re.findall(r"^#\$ LIBRARIES=(.*)$", plan, re.MULTILINE))
+
+
 class BuildWithNinja(build_ext):
     def build_extension(self, ext: Extension) -> None:
         folder = Path(self.build_temp)
@@ -59,13 +81,27 @@ def describe_build(writer: ninja.Writer, target: Path) -> None:
         build("compile", KERNELS, name, f"-O3 {flags} -DFF_KERNELS=kernels_{name}")
         for name, flags in INSTRUCTION_SETS.items()
     ]
+    libraries, with_cuda = "", ""
+    if nvcc := find_nvcc():
+        command = f"{nvcc} -std=c++17 -O3 -Xcompiler -fPIC -DFF_CUDA {include(CSRC)} $flags"
+        writer.rule(
+            "nvcc", f"{command} -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
+        )
+        objects += [
+            build("nvcc", cu, f"{cu.stem}.cu", cuda_targets()) for cu in CSRC.glob("cuda/*.cu")
+        ]
+        # The static runtime lets the extension load on a machine that has no driver.
+        libraries, with_cuda = (
+            f"{cuda_library_folders(nvcc)} -lcudart_static -ldl -lrt -lpthread",
+            "-DFF_CUDA",
+        )
     headers = include(pybind11.get_include(), sysconfig.get_path("include"))
     objects += [
-        build("compile", source, source.stem, f"-O2 {headers}")
+        build("compile", source, source.stem, f"-O2 {headers} {with_cuda}")
         for source in sorted(CSRC.rglob("*.cpp"))
         if source != KERNELS
     ]
-    writer.build(str(target), "link", objects)
+    writer.build(str(target), "link", objects, variables={"libraries": libraries})
 
 
 setup(ext_modules=[Extension("fastforget._C", [])], cmdclass={"build_ext": BuildWithNinja})

@@ -7,5 +7,7 @@
 namespace ff {
 
 void bind_projection(py::module_& module);
+void bind_masks(py::module_& module);
+void bind_confusion(py::module_& module);
 
 }  // namespace ff

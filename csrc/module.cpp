@@ -13,4 +13,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", ff::instruction_set);
   module.def("use_instruction_set", ff::use_instruction_set);
   ff::bind_projection(module);
+  ff::bind_masks(module);
+  ff::bind_confusion(module);
 }

@@ -3,11 +3,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define FF_SHARED __host__ __device__ __forceinline__
-#else
-#define FF_SHARED inline __attribute__((always_inline))
-#endif
+#include "shared.h"
 
 namespace ff {
 namespace {

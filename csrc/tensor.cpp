@@ -28,12 +28,20 @@ void use_tensor_type(py::handle tensor_type) {
   tensor_class = reinterpret_cast<PyTypeObject*>(tensor_type.inc_ref().ptr());
 }
 
-Argument::Argument(py::handle object, const char* name, dlpack::DeviceType device)
+void* current_stream(Device device) {
+  void* stream = nullptr;
+  if (api->current_stream(device.type, device.index, &stream) != 0) throw py::error_already_set();
+  return stream;
+}
+
+Argument::Argument(py::handle object, const char* name, Device device)
     : name_(name), present_(true) {
   if (!tensor_class || !PyObject_TypeCheck(object.ptr(), tensor_class))
     throw py::type_error(std::string(name) + " must be a tensor");
   if (api->borrow(object.ptr(), &tensor_) != 0) throw py::error_already_set();
-  require(tensor_.device_type == device, "is on the wrong device");
+  require(tensor_.device_type == device.type &&
+              (device.type == dlpack::kCpu || tensor_.device_id == device.index),
+          "is on the wrong device");
   type_ = read_type(tensor_, name);
   for (int dim = 0; dim < tensor_.ndim; ++dim) count_ *= tensor_.shape[dim];
   require(tensor_.data || count_ == 0, "has no memory behind it");
@@ -84,6 +92,30 @@ View Argument::columns(int64_t rows, int64_t width) const {
   const int64_t shape[] = {tensor_.shape[1], tensor_.shape[0]};
   const int64_t strides[] = {tensor_.strides[1], tensor_.strides[0]};
   return view(shape, strides, rows, width);
+}
+
+bool Argument::is_dense() const {
+  int64_t expected = 1;
+  for (int dim = tensor_.ndim - 1; dim >= 0 && count_; expected *= tensor_.shape[dim--])
+    if (tensor_.shape[dim] != 1 && tensor_.strides[dim] != expected) return false;
+  return true;
+}
+
+bool Argument::has_shape(py::handle sizes) const {
+  if (!PyTuple_Check(sizes.ptr()) || PyTuple_GET_SIZE(sizes.ptr()) != tensor_.ndim) return false;
+  for (int dim = 0; dim < tensor_.ndim; ++dim)
+    if (py::cast<int64_t>(PyTuple_GET_ITEM(sizes.ptr(), dim)) != tensor_.shape[dim]) return false;
+  return true;
+}
+
+char* Argument::dense(int64_t count) const {
+  require(!present_ || (count_ == count && is_dense()), "has the wrong size or is not contiguous");
+  return data_;
+}
+
+char* Argument::dense(int64_t count, Type type) const {
+  require(!present_ || type_ == type, "has the wrong dtype");
+  return dense(count);
 }
 
 uint64_t Argument::seed() const {

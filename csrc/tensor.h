@@ -15,18 +15,31 @@ namespace py = pybind11;
 // Looks up torch's DLPack table. `tensor_type` is torch.Tensor.
 void use_tensor_type(py::handle tensor_type);
 
+struct Device {
+  int32_t type = dlpack::kCpu, index = 0;
+};
+void* current_stream(Device device);
+
 // A borrowed tensor argument, or None. Failed checks raise errors that name it.
 class Argument {
  public:
-  Argument(py::handle object, const char* name, dlpack::DeviceType device = dlpack::kCpu);
-  static Argument optional(py::handle object, const char* name) {
-    return object.is_none() ? Argument(name) : Argument(object, name);
+  Argument(py::handle object, const char* name, Device device = {});
+  static Argument optional(py::handle object, const char* name, Device device = {}) {
+    return object.is_none() ? Argument(name) : Argument(object, name, device);
   }
+
+  bool present() const { return present_; }
+  int64_t count() const { return count_; }
+  Type type() const { return type_; }
+  bool is_dense() const;
+  bool has_shape(py::handle sizes) const;  // a tuple of integers
 
   static constexpr int64_t kAny = -1;
   View rows(int64_t rows, int64_t width) const;     // floats, the last dimension as the row
   View vector(int64_t width) const;
   View columns(int64_t rows, int64_t width) const;  // the transpose of a matrix of floats
+  char* dense(int64_t count) const;                 // elements that lie in order in memory
+  char* dense(int64_t count, Type type) const;
   uint64_t seed() const;                            // one int64; 0 when absent
 
   void require(bool condition, const char* problem) const {

@@ -8,6 +8,12 @@ __version__ = "0.1.0"
 # Names load on first use, so that `fastforget --help` does not wait for torch.
 _HOMES = {
     "InstantForget": "instant.paper",
+    "MaskedAdamW": "ops.optimizers",
+    "MaskedSGD": "ops.optimizers",
+    "SaliencyMask": "ops.mask",
+    "confusion_loss": "ops.confusion",
+    "masked_update_": "ops.update",
+    "saliency_mask": "ops.mask",
     "Report": "audit.report",
     "Restore": "instant.auto",
     "Result": "result",

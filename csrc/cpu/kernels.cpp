@@ -4,12 +4,17 @@
 // keeps one copy of a shared template, and the copy it keeps may be the AVX-512 one.
 #include "cpu/kernels.h"
 
+#include "cpu/confusion.h"
 #include "cpu/edit.h"
 #include "cpu/head.h"
+#include "cpu/mask.h"
 #include "cpu/smooth.h"
+#include "cpu/step.h"
 
 namespace ff {
 
-const Kernels FF_KERNELS = {edit, smooth_logits, smooth_head, aggregate};
+const Kernels FF_KERNELS = {
+    edit, smooth_logits, smooth_head, aggregate, make_mask, step, confusion_forward, confusion_backward,
+};
 
 }  // namespace ff

@@ -2,7 +2,7 @@
 // The PyTorch references in fastforget/ops define what each one computes.
 #pragma once
 
-#include "view.h"
+#include "spans.h"
 
 namespace ff {
 
@@ -46,11 +46,23 @@ struct Aggregate {
   Pooling pooling;
 };
 
+struct Confusion {
+  View logits, gradient;  // the gradient is absent on the way forward
+  const int64_t* labels;  // each one a valid class
+  float* log_sums;        // of each row; written forward and read backward
+  float* result;          // the loss, and its slopes in the two mean errors
+  float scale;            // backward: the gradient that the loss received
+};
+
 struct Kernels {
   void (*edit)(const Edit&);
   void (*smooth_logits)(const SmoothLogits&);
   void (*smooth_head)(const SmoothHead&);
   void (*aggregate)(const Aggregate&);
+  void (*make_mask)(Spans, MaskSettings);
+  void (*step)(Spans, StepSettings);
+  void (*confusion_forward)(const Confusion&);
+  void (*confusion_backward)(const Confusion&);
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_neon;

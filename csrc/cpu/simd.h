@@ -125,6 +125,26 @@ FF_INLINE Floats square_root(Floats x) {
 #endif
 }
 
+// One bit for each lane of a comparison, and back.
+FF_INLINE uint32_t to_bits(Ints mask) {
+#if defined(FF_AVX512)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(FF_AVX2)
+  return _mm256_movemask_ps((__m256)mask);
+#elif defined(__SSE2__)
+  return _mm_movemask_ps((__m128)mask);
+#else
+  const Bits bits = (Bits)mask & (Bits{} + 1) << lane_numbers();
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+FF_INLINE Ints from_bits(uint32_t bits) {
+  static constexpr uint32_t powers[] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                        256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  return (load<Bits>(powers) & bits) == load<Bits>(powers);
+}
+
 // The high and low words of the 64-bit products x * factor.
 FF_INLINE void multiply_wide(Bits x, uint32_t factor, Bits& high, Bits& low) {
 #if defined(FF_AVX512) || defined(FF_AVX2) || defined(__SSE2__)

@@ -25,7 +25,16 @@ def routes() -> list[Route]:
     cpu = (f"C++ {native.instruction_set()}", f"{why}; {torch.get_num_threads()} threads")
 
     triton = ("Triton", "Triton is installed") if HAS_TRITON else ("reference", "no Triton")
-    gpu = {"project_smooth": triton}
+    built = native.HAS_CUDA
+    cuda = (
+        ("CUDA C++", "built with nvcc") if built else ("reference", "nvcc was not found at build")
+    )
+    gpu = {
+        "project_smooth": triton,
+        "confusion_loss": triton,
+        "saliency_mask": cuda,
+        "masked_update_": cuda,
+    }
     if not torch.cuda.is_available():
         gpu = {
             name: ("none", f"torch sees no GPU (else: {kernel})")

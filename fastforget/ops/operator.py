@@ -145,7 +145,7 @@ class Operator:
         return result if out is None else out.copy_(result)
 
     def _fill(self, out: Tensor, arguments: tuple[Any, ...]) -> Tensor:
-        if not has_kernel(out):
+        if not has_kernel(arguments[0]):
             with without_autocast(out):
                 out.copy_(self.reference(*arguments))
         elif out.is_cpu:

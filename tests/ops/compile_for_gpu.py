@@ -56,6 +56,10 @@ def launch_all():
         logits = torch.empty(64, classes)
         operands = (torch.empty(64, rank), torch.empty(rank, classes), seed)
         gpu.smooth(logits, logits, *operands, -0.9, 0.5, False, 0.1, 64, rule)
+    for dtype, classes in [(torch.float32, 10), (torch.bfloat16, 1024), (torch.float32, 20_000)]:
+        logits, saved = torch.empty(64, classes, dtype=dtype), torch.empty(67)
+        gpu.confusion_forward(saved, logits, torch.empty(64, dtype=torch.int64))
+        gpu.confusion_backward(logits, logits, torch.empty(64, dtype=torch.int64), saved, saved[0])
     stacked = torch.empty(32, 64, 1024, dtype=torch.bfloat16)
     gpu.aggregate(stacked[0], stacked, "probs")
 

@@ -51,3 +51,10 @@ def instruction_set(request):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=native.instruction_sets() + DEVICES[1:])
+def list_device(request):
+    """The device for an operator over lists of tensors, once for each of its kernels."""
+    for _ in use(request.param):
+        yield "cuda" if request.param == "cuda" else "cpu"

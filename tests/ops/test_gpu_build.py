@@ -20,8 +20,9 @@ def test_triton_kernels_compile_without_spills(capability):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     reports = json.loads(done.stdout)
-    assert {report["kernel"] for report in reports} == {"edit_kernel", "pool_kernel"}
+    assert {report["kernel"] for report in reports} == {
+        f"{name}_kernel" for name in ("edit", "pool", "errors", "loss", "gradient")
+    }
     assert [r for r in reports if r["spilled"] or r["shared"] > SHARED_MEMORY] == []
-    assert all(
-        any(r["vector_loads"] for r in reports if r["kernel"] == s["kernel"]) for s in reports
-    )
+    vectorised = {report["kernel"] for report in reports if report["vector_loads"]}
+    assert vectorised >= {"edit_kernel", "pool_kernel", "errors_kernel", "gradient_kernel"}

@@ -7,6 +7,7 @@ Triton's interpreter gets bfloat16 arithmetic wrong, and in 3.6 cannot run such 
 import triton
 import triton.language as tl
 
+LOWEST = tl.constexpr(-3.4e38)  # a finite peak, so that -inf minus it is not NaN
 MAX_RANK = 64  # the weights of a tile of rows must fit in registers
 
 
@@ -24,6 +25,14 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     # The default, TF32, keeps 10 bits. Three TF32 products give float32 accuracy on tensor cores.
     return tl.dot(a, b, total, input_precision="tf32x3")
+
+
+@triton.jit
+def log_add(total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """log(exp(total) + sum(exp(tile), AXIS))"""
+    peak = tl.maximum(tl.maximum(total, tl.max(tile, AXIS)), LOWEST)
+    terms = tl.sum(tl.exp(tile - tl.expand_dims(peak, AXIS)), AXIS)
+    return tl.where(peak == float("inf"), peak, peak + tl.log(tl.exp(total - peak) + terms))
 
 
 @triton.jit

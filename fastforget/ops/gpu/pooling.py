@@ -5,10 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastforget.ops.gpu.common import MAX_RANK, block_size, dot, load, normals
+from fastforget.ops.gpu.common import MAX_RANK, block_size, dot, load, log_add, normals
 from fastforget.ops.smooth import reference
-
-LOWEST = tl.constexpr(-3.4e38)  # a finite peak, so that -inf minus it is not NaN
 
 
 @triton.jit
@@ -34,14 +32,6 @@ def _draws(
         tile = dot(weights, moves, tl.zeros((weights.shape[0], classes.shape[0]), tl.float32))
         tile += load(logits + offsets, inside)
     return tl.where(inside, tile, float("-inf"))
-
-
-@triton.jit
-def _log_add(total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """log(exp(total) + sum(exp(tile), AXIS))"""
-    peak = tl.maximum(tl.maximum(total, tl.max(tile, AXIS)), LOWEST)
-    terms = tl.sum(tl.exp(tile - tl.expand_dims(peak, AXIS)), AXIS)
-    return tl.where(peak == float("inf"), peak, peak + tl.log(tl.exp(total - peak) + terms))
 
 
 @triton.jit
@@ -92,7 +82,7 @@ def pool_kernel(
                 tile = _draws(
                     logits, directions, weights, offsets, live, classes, strides[2], CLASSES, RANK
                 )
-                normaliser = _log_add(normaliser, tile, 1)
+                normaliser = log_add(normaliser, tile, 1)
 
         # The running result lives in `out`, since the classes need not fit in registers.
         for start in range(0, CLASSES, BLOCK_CLASSES):
@@ -107,7 +97,7 @@ def pool_kernel(
             else:
                 tile -= normaliser[:, None] + tl.log(count.to(tl.float32))
                 total = tl.load(out + classes, resumed, other=float("-inf"))
-                total = _log_add(total, tl.where(live[:, None], tile, float("-inf")), 0)
+                total = log_add(total, tl.where(live[:, None], tile, float("-inf")), 0)
             tl.debug_barrier()  # every thread has read the old total
             tl.store(out + classes, total, classes < CLASSES)
         tl.debug_barrier()
