@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fastforget import storage
-from fastforget.audit.report import Report
+from fastforget.evidence.report import Report
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,6 +20,9 @@ class Result:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write what differs from the original model, and the report, for `ff.load`."""
         storage.save(folder, self.model, self.report, self.base, overwrite=overwrite)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
 
     def __repr__(self) -> str:
         return str(self.report)

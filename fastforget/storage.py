@@ -8,15 +8,16 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fastforget.audit.report import Report
 from fastforget.core.cohort import section
 from fastforget.core.edited import Attachment, attach, edits_of, seal, without_edits
 from fastforget.core.files import write_atomically
 from fastforget.core.models import anchor
 from fastforget.core.weights import digest, digests, plain_weights
+from fastforget.evidence.report import Report
 
+Folder = str | os.PathLike[str]
 FORMAT = 1
 MANIFEST = "fastforget.json"
 
@@ -26,11 +27,11 @@ def _checksum(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
-def _tensor_file(sha256: str) -> str:
-    return f"tensors-{sha256[:16]}.safetensors"
+def _tensor_file(manifest: Path, sha256: str) -> Path:
+    return manifest.with_name(f"{manifest.stem}-{sha256[:16]}.safetensors")
 
 
-def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
+def check_free(folder: Folder, overwrite: bool) -> None:
     if Path(folder).is_file():
         raise FileExistsError(f"{folder} is a file; a result is saved as a folder")
     if (Path(folder) / MANIFEST).exists() and not overwrite:
@@ -38,7 +39,7 @@ def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
 
 
 def save(
-    folder: str | os.PathLike[str],
+    folder: Folder,
     model: nn.Module,
     report: Report,
     base: dict[str, str],
@@ -57,30 +58,37 @@ def save(
         tensors |= {f"edits/{number}/{key}": x for key, x in edit.named_buffers()}
         kind = type(edit).__name__
         edits.append({"module": name, "side": edited.side, "kind": kind, "settings": edit.settings})
-    content = safetensors.torch.save({key: x.contiguous().clone() for key, x in tensors.items()})
-    sha256 = hashlib.sha256(content).hexdigest()
-    manifest = {
-        "format": FORMAT,
-        "tensors": sha256,
-        "base": base,
-        "edits": edits,
-        "report": report.to_dict(),
-    }
-    text = json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1)
+    write(folder, MANIFEST, {"base": base, "edits": edits, "report": report.to_dict()}, tensors)
 
-    # The manifest names the tensor file and is written last, so it switches both at once.
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / _tensor_file(sha256), content)
-    write_atomically(folder / MANIFEST, text.encode())
-    for old in folder.glob(_tensor_file("?" * 16)):
-        if old.name != _tensor_file(sha256):
+
+def write(folder: Folder, name: str, manifest: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """The manifest names the tensor file and is written last, so it switches both at once."""
+    content = safetensors.torch.save({key: x.contiguous().clone() for key, x in tensors.items()})
+    manifest = {"format": FORMAT, "tensors": hashlib.sha256(content).hexdigest(), **manifest}
+    manifest = json.loads(json.dumps(manifest))  # as it will be read
+    path = Path(folder) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(_tensor_file(path, manifest["tensors"]), content)
+    write_atomically(
+        path, json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode()
+    )
+    for old in path.parent.glob(_tensor_file(path, "?" * 16).name):
+        if old != _tensor_file(path, manifest["tensors"]):
             old.unlink()
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
+def read(folder: Folder, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    manifest = _read_manifest(Path(folder) / name)
+    path = _tensor_file(Path(folder) / name, manifest["tensors"])
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != manifest["tensors"]:
+        raise ValueError(f"{path} is truncated or was altered after it was saved")
+    return manifest, safetensors.torch.load(content)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(f"{folder} holds no saved result: {MANIFEST} is missing")
+        raise FileNotFoundError(f"{path.parent} holds no saved result: {path.name} is missing")
     try:
         manifest = json.loads(path.read_bytes())
         newer = manifest["format"] > FORMAT
@@ -96,19 +104,15 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load_report(folder: str | os.PathLike[str]) -> Report:
+def load_report(folder: Folder) -> Report:
     """The report that was saved with a result."""
-    return Report.from_dict(_read_manifest(Path(folder))["report"])
+    return Report.from_dict(_read_manifest(Path(folder) / MANIFEST)["report"])
 
 
 @torch.inference_mode(False)
-def load(folder: str | os.PathLike[str], model: nn.Module) -> nn.Module:
+def load(folder: Folder, model: nn.Module) -> nn.Module:
     """A repaired copy of `model`, which must have the weights that the result was made from."""
-    manifest = _read_manifest(Path(folder))
-    path = Path(folder) / _tensor_file(manifest["tensors"])
-    content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != manifest["tensors"]:
-        raise ValueError(f"{path} is truncated or was altered after it was saved")
+    manifest, tensors = read(folder, MANIFEST)
     model = without_edits(model)
     base, found = manifest["base"], digests(model)
     if different := [name for name in base | found if base.get(name) != found.get(name)]:
@@ -116,7 +120,6 @@ def load(folder: str | os.PathLike[str], model: nn.Module) -> nn.Module:
             f"model is not the one that {folder} was made from: {len(different)} of {len(base)} "
             f"tensors differ in name, shape, dtype or value, the first being {different[0]}"
         )
-    tensors = safetensors.torch.load(content)
     model.load_state_dict(section(tensors, "weights"), strict=False)
     device = anchor(model).device
     for number, entry in enumerate(manifest["edits"]):

@@ -139,3 +139,14 @@ def check_finite(tensor: Tensor, what: str) -> None:
         bad = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()
         if len(bad):
             raise ValueError(f"{what} has a NaN or infinite value in row {int(bad[0])}")
+
+
+def apply_trigger(trigger: Callable[[Any], Any], batch: Batch, name: str) -> Batch:
+    # The trigger gets a copy, since many write into their argument.
+    result = trigger(map_inputs(torch.clone, batch.inputs))
+    triggered = Batch(read_inputs(result, "the trigger's result"), batch.labels)
+    if len(triggered) != len(batch):
+        raise ValueError(f"the trigger turned {len(batch)} examples into {len(triggered)}")
+    for tensor in tensors_of(triggered.inputs):
+        check_finite(tensor, f"the trigger's result for {name}")
+    return triggered

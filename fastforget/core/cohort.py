@@ -4,7 +4,9 @@ Central use is a cohort of one. A federation, Flower and torch.distributed only 
 requests and summaries travel, so no method knows which it is running on.
 """
 
+import contextlib
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +31,7 @@ class Member:
     index: int = 0
     dropped: Sequence[int] = ()  # positions in `data` that were forgotten earlier
     least_to_share: int = 0
+    forget: Examples | None = None  # for central use, where it comes apart from `data`
     # What one request may keep for the next. Only data that cannot be read twice relies on it.
     memory: dict[str, Any] = field(default_factory=dict)
 
@@ -67,6 +70,8 @@ class Cohort(ABC):
         self.ids = list(ids)
         self.dropped: dict[int, list[int]] = {}
         self.rounds = self.bytes = 0
+        self.trigger: Callable[[Any], Any] | None = None
+        self.required: Sequence[int] = ()
 
     @abstractmethod
     def _exchange(
@@ -93,6 +98,28 @@ class Cohort(ABC):
 
     def name(self, index: int) -> str:
         return f"client {index}"
+
+    def size(self, index: int) -> float:
+        """How many examples a member has, if that is known here."""
+        return math.inf
+
+    @contextlib.contextmanager
+    def using(self, trigger: Callable[[Any], Any]) -> Iterator[None]:
+        """Inside the block, members answer with this trigger."""
+        self.trigger = trigger
+        try:
+            yield
+        finally:
+            self.trigger = None
+
+    @contextlib.contextmanager
+    def requiring(self, members: Sequence[int]) -> Iterator[None]:
+        """Inside the block, no quorum can stand in for these members."""
+        self.required = members
+        try:
+            yield
+        finally:
+            self.required = ()
 
 
 class Alone(Cohort):

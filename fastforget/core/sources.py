@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -17,7 +18,14 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fastforget.core.batches import Batch, check_finite, concatenate, read_batch, tensors_of
+from fastforget.core.batches import (
+    Batch,
+    check_finite,
+    concatenate,
+    map_inputs,
+    read_batch,
+    tensors_of,
+)
 
 Data = Any  # a tensor, (inputs, labels), a mapping, a Dataset, a DataLoader, or batches
 _ARRAYS = (Tensor, np.ndarray)
@@ -147,3 +155,21 @@ def labels_of(batch: Batch, classes: int, name: str) -> Tensor:
             f"{name} has the label {wrong}, but the model's classes are 0 to {classes - 1}"
         )
     return batch.labels
+
+
+class _AsDataset(Dataset[Any]):
+    def __init__(self, data: Examples) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Any:
+        batch = self.data.fetch(self.data.indices[index, None])
+        inputs = map_inputs(lambda x: x[0], batch.inputs)
+        return inputs if batch.labels is None else (inputs, batch.labels[0])
+
+
+def as_dataset(data: Examples) -> Dataset[Any]:
+    """For handing examples back to the user's own training code."""
+    return _AsDataset(data)

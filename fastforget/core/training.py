@@ -110,3 +110,15 @@ class Sgd:
                 _set_training(model, batch)
                 descend(optimizer, loss(*labelled_logits(model, batch, name)))
         return model.eval()
+
+
+def mean_gradient(model: nn.Module, data: Examples, name: str) -> list[Tensor | None]:
+    """Of the cross-entropy, for each of `trainable(model)`."""
+    weights = trainable(model)
+    for batch in data.batches():
+        (
+            F.cross_entropy(*labelled_logits(model, batch, name), reduction="sum") / len(data)
+        ).backward()
+    grads = [weight.grad for weight in weights]
+    model.zero_grad()
+    return grads

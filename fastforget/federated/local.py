@@ -6,14 +6,20 @@ from torch import nn
 
 from fastforget.core.cohort import LEAST_EXAMPLES_TO_SHARE, Cohort, Member, Request, Summary
 from fastforget.core.sources import Data, examples
-from fastforget.triggers import Trigger
 
 
 class LocalClients(Cohort):
     def __init__(self, clients: Sequence[Data]) -> None:
+        if not isinstance(clients, list | tuple) or not clients:
+            raise TypeError("clients must be a list with one data source for each client")
         super().__init__(range(len(clients)))
         self.data = [examples(data, self.name(index)) for index, data in enumerate(clients)]
-        self.trigger: Trigger | None = None
+        for index, data in enumerate(self.data):
+            if not len(data):
+                raise ValueError(f"{self.name(index)} has no data")
+
+    def size(self, index: int) -> float:
+        return len(self.data[index])
 
     def _exchange(
         self, request: Request, model: nn.Module, who: Sequence[int]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fastforget.audit.report import Report
 from fastforget.core.cohort import Cohort
-from fastforget.instant.doubts import doubts
+from fastforget.evidence.report import Report
+from fastforget.instant.doubts import doubts, refuse
 from fastforget.instant.repairs import Repair, can_fold
 from fastforget.instant.restore import fit_gate, gated_restore, plain_restore
 from fastforget.instant.survey import Layer, Survey, SurveyRequest
@@ -34,7 +34,7 @@ class Restore:
         survey = Survey(request, model, cohort.total(request, model))
         problems = list(doubts(survey))
         if problems and strict:
-            raise ValueError(problems[0])
+            refuse(problems[0])
         candidates = self._candidates(model, survey.layers)
         if self.check:
             summary = cohort.total(TrialRequest(candidates), model)

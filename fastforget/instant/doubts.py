@@ -1,6 +1,7 @@
 """Calibration data on which a fit would look fine and be wrong."""
 
 from collections.abc import Iterator
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -8,6 +9,17 @@ from fastforget.instant.restore import explained
 from fastforget.instant.survey import Survey
 
 LEAST_EXAMPLES = 50
+
+
+NO_BACKDOOR = "no backdoor found with this trigger"
+
+
+class NoBackdoorFound(ValueError):
+    pass
+
+
+def refuse(problem: str) -> NoReturn:
+    raise (NoBackdoorFound if problem.startswith(NO_BACKDOOR) else ValueError)(problem)
 
 
 def doubts_about_data(distinct: int, classes: Tensor) -> Iterator[str]:
@@ -36,7 +48,7 @@ def doubts(survey: Survey) -> Iterator[str]:
     focused = to_target >= 30 and flips.counts[2, target] >= 0.6 * flips.counts[2].sum()
     if not focused and changed < 70:
         yield (
-            f"no backdoor found with this trigger: it changes {changed:.0f}% of predictions, "
+            f"{NO_BACKDOOR}: it changes {changed:.0f}% of predictions, "
             f"and sends at most {to_target:.0f}% of the other classes to any one"
         )
     elif classes[target] == 0 and classes.sum() >= 5 * len(classes):

@@ -8,29 +8,15 @@ from torch import Tensor
 
 from fastforget.core.batches import (
     Batch,
-    check_finite,
+    apply_trigger,
     concatenate,
-    map_inputs,
-    read_inputs,
     tensors_of,
 )
 from fastforget.core.cohort import Member
 from fastforget.core.sources import stream
-from fastforget.triggers import Trigger
 
 FOLDS = 4  # for fitting; one more part, as large as a fold, is held out
 _MOST_HELD_OUT, _MOST_HELD_BYTES = 1000, 2**29
-
-
-def apply_trigger(trigger: Trigger, batch: Batch, name: str) -> Batch:
-    # The trigger gets a copy, since many write into their argument.
-    result = trigger(map_inputs(torch.clone, batch.inputs))
-    triggered = Batch(read_inputs(result, "the trigger's result"), batch.labels)
-    if len(triggered) != len(batch):
-        raise ValueError(f"the trigger turned {len(batch)} examples into {len(triggered)}")
-    for tensor in tensors_of(triggered.inputs):
-        check_finite(tensor, f"the trigger's result for {name}")
-    return triggered
 
 
 @dataclass(frozen=True)

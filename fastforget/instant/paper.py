@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastforget.audit.report import Report
 from fastforget.core.cohort import Cohort, Member, Summary, add_up
 from fastforget.core.models import call, raw_logits
 from fastforget.core.sites import Site, tapped
+from fastforget.evidence.report import Report
 from fastforget.instant.doubts import doubts
 from fastforget.instant.edit import Edit
 from fastforget.instant.pairs import held_out

@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from fastforget.audit.tally import Tally, count
 from fastforget.core.anatomy import Anatomy
 from fastforget.core.batches import Batch, check_finite
 from fastforget.core.cohort import Member, Summary, add_up, section
@@ -14,6 +13,7 @@ from fastforget.core.models import logits_of
 from fastforget.core.moments import Moments, accumulate, check_width, zero_sums
 from fastforget.core.sites import Change, Site, as_positions, tapped
 from fastforget.core.sources import labels_of
+from fastforget.evidence.tally import Tally, count
 from fastforget.instant.pairs import FOLDS, Pairs, read_pairs
 from fastforget.ops.operator import working_dtype
 

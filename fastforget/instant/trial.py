@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastforget.audit import backdoor
-from fastforget.audit.report import Report
-from fastforget.audit.tally import Figure, Tally, count
 from fastforget.core.cohort import Member, Summary, add_up, prefixed, section
+from fastforget.core.gates import logits_and_scores
 from fastforget.core.models import logits_of
-from fastforget.instant.gates import logits_and_scores
+from fastforget.evidence import backdoor
+from fastforget.evidence.report import Report
+from fastforget.evidence.tally import Figure, Tally, count
 from fastforget.instant.pairs import held_out
 from fastforget.instant.repairs import Repair, repaired
 

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastforget.audit.report import Report
-from fastforget.audit.tally import Figure
 from fastforget.core.anatomy import Anatomy
 from fastforget.core.batches import check_finite
 from fastforget.core.cohort import Member
@@ -14,6 +12,8 @@ from fastforget.core.edited import Attachment
 from fastforget.core.models import logits_of
 from fastforget.core.moments import Moments, accumulate, check_width, zero_sums
 from fastforget.core.sites import Site, as_positions, tapped
+from fastforget.evidence.report import Report
+from fastforget.evidence.tally import Figure
 from fastforget.instant.doubts import doubts_about_data
 from fastforget.instant.edit import Edit
 from fastforget.instant.pairs import FOLDS, held_out, read_pairs

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastforget.audit.report import Report
 from fastforget.core.edited import edits_of, seal
 from fastforget.core.models import private_copy
 from fastforget.core.weights import digests
+from fastforget.evidence.report import Report
 from fastforget.result import Result, UnlearningFailed
 
 Work = Callable[[nn.Module], tuple[nn.Module, Report]]
@@ -28,6 +28,15 @@ def choose_method(method: Any, named: Mapping[str, type]) -> Any:
     )
 
 
+def name_of(settings: Any, named: Mapping[str, type]) -> str:
+    names = {kind: name for name, kind in named.items()}
+    return names.get(type(settings), type(settings).__name__)
+
+
+def kind_of(model: nn.Module) -> str:
+    return "hides the behaviour at inference" if edits_of(model) else "changes the weights"
+
+
 def run(model: nn.Module, work: Work, *, strict: bool) -> Result:
     """Runs `work` on a private copy. If `strict`, a failed verdict raises."""
     start = time.perf_counter()
@@ -37,9 +46,7 @@ def run(model: nn.Module, work: Work, *, strict: bool) -> Result:
         model, report = work(model)
         model.zero_grad()
         result = Result(seal(model.eval()), report, base)
-    report.facts.setdefault(
-        "kind", "hides the behaviour at inference" if edits_of(model) else "changes the weights"
-    )
+    report.facts.setdefault("kind", kind_of(model))
     report.facts["seconds"] = time.perf_counter() - start
     if strict and not report.passed:
         raise UnlearningFailed(result)

@@ -4,14 +4,21 @@ from typing import Any
 
 from torch import nn
 
-from fastforget.audit.report import Report
+from fastforget.baselines import RIVALS
 from fastforget.core.cohort import Alone, Cohort, Member
+from fastforget.core.models import private_copy
+from fastforget.core.ranks import Group, Ranks, cohort_of
+from fastforget.core.shares import Target
 from fastforget.core.sources import Data
+from fastforget.core.task import Task
+from fastforget.evidence.report import Report
 from fastforget.instant.auto import Restore
 from fastforget.instant.paper import InstantForget
 from fastforget.instant.repairs import Repair, repaired
+from fastforget.instant.survey import Survey, SurveyRequest
 from fastforget.instant.unknown import repair_unknown
 from fastforget.jobs.frame import choose_method, run
+from fastforget.jobs.unlearn import unlearn
 from fastforget.result import Result
 from fastforget.triggers import Trigger
 
@@ -26,20 +33,22 @@ def remove_trigger(
     suspects: Data | None = None,
     method: Any = "auto",
     layer: str = "auto",
+    group: Group = None,
 ) -> Result:
     """Make a copy of `model` ignore a backdoor trigger, from forward passes over clean `data`.
 
     `trigger` maps a batch of inputs to the same batch with the trigger. If it is not known, pass
     a few dozen `suspects` that seem to carry it, or neither. `layer` names the module whose
-    output is edited. Labels are optional and serve only the report.
+    output is edited. Labels are optional and serve only the report. With a process `group`, each
+    rank passes its own shard of the data and all get the same result.
     """
     check_arguments(trigger, layer)
     if trigger is not None:
         if suspects is not None:
             raise ValueError("pass trigger or suspects, not both")
-        return remove_known(model, Alone(Member(data, trigger)), method, layer)
-    if method != "auto":
-        raise ValueError("without a trigger, method must be 'auto'")
+        return remove_known(model, cohort_of(Member(data, trigger), group), method, layer)
+    if method != "auto" or group is not None:
+        raise ValueError("without a trigger, method must be 'auto' and group must be None")
     odd = None if suspects is None else Member(suspects, name="suspects")
     return run(
         model, lambda m: _finish(m, *repair_unknown(m, Member(data), odd, layer)), strict=True
@@ -55,9 +64,28 @@ def check_arguments(trigger: Trigger | None, layer: str) -> None:
         raise TypeError(f"layer must be 'auto' or the name of a module, got {layer!r:.80}")
 
 
-def remove_known(model: nn.Module, cohort: Cohort, method: Any, layer: str) -> Result:
-    settings, strict = choose_method(method, METHODS), method == "auto"
-    return run(model, lambda m: _finish(m, *settings(m, cohort, layer, strict)), strict=strict)
+def remove_known(
+    model: nn.Module, cohort: Cohort, method: Any, layer: str, federated: bool = False
+) -> Result:
+    settings, strict = choose_method(method, METHODS | RIVALS), method == "auto"
+    rounds, sent = cohort.rounds, cohort.bytes
+    if isinstance(settings, Restore | InstantForget):
+        result = run(
+            model, lambda m: _finish(m, *settings(m, cohort, layer, strict)), strict=strict
+        )
+    elif isinstance(cohort, Ranks):
+        raise ValueError("with a process group, method must be a training-free one")
+    else:
+        if isinstance(cohort, Alone):
+            cohort.member.everything()  # training reads the data more than once
+        request, own = SurveyRequest(""), private_copy(model, share_weights=True)
+        target = Target(
+            attacked=Survey(request, own, cohort.total(request, own)).flips.likeliest_target()
+        )
+        result = unlearn(Task(model, cohort, target), settings, "Trigger removal")[0]
+    if federated:
+        result.report.facts |= {"rounds": cohort.rounds - rounds, "bytes": cohort.bytes - sent}
+    return result
 
 
 def _finish(model: nn.Module, repairs: list[Repair], report: Report) -> tuple[nn.Module, Report]:

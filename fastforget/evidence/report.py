@@ -4,15 +4,23 @@ import dataclasses
 import io
 import json
 import math
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fastforget.audit.tally import Figure
+from fastforget.core.files import write_atomically
+from fastforget.evidence.tally import Figure
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+Destination = str | os.PathLike[str] | None
 COLUMNS = ("original", "unlearned", "retrained")
+GAP_METRICS = (
+    *("clean accuracy", "attack success", "recovered accuracy"),
+    *("forget accuracy", "retain accuracy", "loss attack AUC", "forgotten class accuracy"),
+    "predictions that flip with the feature",
+)
 
 
 @dataclass
@@ -25,6 +33,7 @@ class Report:
     failures: list[str] = field(default_factory=list)
     unverified: list[str] = field(default_factory=list)  # what the evidence could not show
     notes: list[str] = field(default_factory=list)
+    curves: dict[str, dict[str, list[list[float]]]] = field(default_factory=dict)  # for the page
 
     @property
     def passed(self) -> bool:
@@ -41,6 +50,13 @@ class Report:
         found = dict.fromkeys(column for row in self.figures.values() for column in row)
         return sorted(found, key=lambda name: COLUMNS.index(name) if name in COLUMNS else 3)
 
+    @property
+    def gap(self) -> float | None:
+        """The mean distance from the retrained model, in points, over the main figures."""
+        rows = (self.figures.get(metric, {}) for metric in GAP_METRICS)
+        gaps = [abs(r["unlearned"].value - r["retrained"].value) for r in rows if "retrained" in r]
+        return sum(gaps) / len(gaps) if gaps else None
+
     def add(self, metric: str, column: str, figure: Figure) -> None:
         if not math.isnan(figure.value):
             self.figures.setdefault(metric, {})[column] = figure
@@ -51,8 +67,20 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "passed": self.passed, "verdict": self.verdict}
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, ensure_ascii=False, allow_nan=False)
+    def to_json(self, path: Destination = None) -> str:
+        """The report as JSON, which is also written to `path` if given."""
+        return _written(json.dumps(self.to_dict(), indent=2, allow_nan=False), path)
+
+    def to_html(self, path: Destination = None) -> str:
+        """The report as one self-contained page, which is also written to `path` if given."""
+        from fastforget.evidence.page import page
+
+        return _written(page(self), path)
+
+    def _repr_html_(self) -> str:
+        from fastforget.evidence.page import fragment
+
+        return fragment(self)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Report":
@@ -94,6 +122,12 @@ class Report:
     __repr__ = __str__
 
 
+def _written(text: str, path: Destination) -> str:
+    if path is not None:
+        write_atomically(path, text.encode())
+    return text
+
+
 def format_figure(figure: Figure) -> str:
     return f"{figure.value:.1f} ({figure.low:.1f}-{figure.high:.1f})"
 
@@ -109,9 +143,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def plain_text(renderable: Any) -> str:
+def plain_text(renderable: Any, width: int = 110) -> str:
     from rich.console import Console
 
     text = io.StringIO()
-    Console(file=text, width=110, color_system=None, force_jupyter=False).print(renderable)
+    Console(file=text, width=width, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

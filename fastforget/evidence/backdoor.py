@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from fastforget.audit.report import Report
-from fastforget.audit.tally import Figure, Tally
+from fastforget.evidence.report import Report
+from fastforget.evidence.tally import Figure, Tally
 
 Tallies = Mapping[str, Tally]
 
@@ -49,9 +49,7 @@ def add_accuracy(
     if before is None:
         return
 
-    least = min(
-        int(tally.right[spared].sum()) for column, tally in clean.items() if column != "unlearned"
-    )
+    least = min(int(clean[c].right[spared].sum()) for c in ("original", "retrained") if c in clean)
     lost, total = (
         max(0, least - int(now.right[spared].sum())),
         max(1, int(now.examples[spared].sum())),

@@ -6,46 +6,26 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fastforget.core.batches import Batch
-from fastforget.core.cohort import Cohort, Member, Summary, add_up
-from fastforget.core.models import anchor, private_copy
-from fastforget.core.sources import Examples
-from fastforget.core.training import Sgd, seeded
+from fastforget.core.cohort import Cohort, Request, Summary, add_up
+from fastforget.core.models import private_copy
+from fastforget.core.shares import Shares, on_member
+from fastforget.core.training import Sgd
 from fastforget.core.updates import (
     Update,
     check_fits,
     difference,
     mean_update,
-    moved,
     norm,
     weighted,
 )
-from fastforget.instant.edit import Edit
 
 
-def erased(data: Examples, erasure: Edit | None, model: nn.Module) -> Examples:
-    """The data as a model sees it once it has forgotten some columns."""
-    if erasure is None:
-        return data
-    like = anchor(model)
-    erase = erasure.to(like.device)
-    return data.mapped(lambda batch: Batch(erase(batch.inputs.to(like)), batch.labels))  # type: ignore[union-attr]
-
-
-@dataclass(frozen=True)
-class TrainRequest:
-    recipe: Sgd
-    seed: int
-    round: int
-    erasure: Edit | None = None
-
-    def answer(self, model: nn.Module, member: Member) -> Summary:
-        data = erased(member.kept(), self.erasure, model)
-        if not len(data):
-            return {}
-        with seeded(model, self.seed, self.round, member.index) as generator:
-            local = self.recipe.fit(private_copy(model), data, generator, member.name)
-        return weighted(difference(local, model), len(data))
+@on_member
+def train_locally(model: nn.Module, shares: Shares, recipe: Sgd) -> Summary:
+    if not len(shares.retain):
+        return {}
+    local = recipe.fit(private_copy(model), shares.retain, shares.generator, shares.member.name)
+    return weighted(difference(local, model), len(shares.retain))
 
 
 @dataclass
@@ -77,15 +57,16 @@ class History:
             )
 
 
-def fedavg_round(
+@torch.no_grad()
+def averaged_update(
     model: nn.Module,
     cohort: Cohort,
-    request: TrainRequest,
+    request: Request,
     who: Sequence[int] | None = None,
     weights: Sequence[float] | None = None,
     history: History | None = None,
-) -> nn.Module:
-    """The next global model. Clients count by their number of examples, or by `weights`."""
+) -> tuple[Update, Summary]:
+    """The mean of the members' updates, by their own weights or these, and their summed answers."""
     watched: dict[int, tuple[Update, float]] = {}
 
     def checked() -> Iterator[Summary]:
@@ -97,11 +78,10 @@ def fedavg_round(
                 watched[index] = (mean_update(summary), float(summary["weight"]))
             yield summary
 
-    with torch.no_grad():
-        total = add_up(checked())
-        if not total or not total["weight"]:
-            return model
-        update = mean_update(total)
-        if history is not None:
-            history.record(update, float(total["weight"]), watched)
-        return moved(model, update)
+    total = add_up(checked())
+    if not total.get("weight"):
+        return {}, total
+    update = mean_update(total)
+    if history is not None:
+        history.record(update, float(total["weight"]), watched)
+    return update, total

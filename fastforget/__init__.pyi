@@ -1,0 +1,34 @@
+from fastforget import baselines as baselines
+from fastforget import triggers as triggers
+from fastforget.confuse.paper import Confuse as Confuse
+from fastforget.core.cohort import ClientError as ClientError
+from fastforget.core.edited import remove_edits as remove_edits
+from fastforget.core.gates import detect as detect
+from fastforget.core.training import Sgd as Sgd
+from fastforget.evidence.report import Report as Report
+from fastforget.evidence.shadows import Shadows as Shadows
+from fastforget.evidence.shadows import train_shadows as train_shadows
+from fastforget.federated import partition as partition
+from fastforget.federated.federation import Federation as Federation
+from fastforget.instant.auto import Restore as Restore
+from fastforget.instant.paper import InstantForget as InstantForget
+from fastforget.jobs.audit import audit as audit
+from fastforget.jobs.compare import Comparison as Comparison
+from fastforget.jobs.compare import compare as compare
+from fastforget.jobs.forget import forget as forget
+from fastforget.jobs.forget import forget_class as forget_class
+from fastforget.jobs.forget import forget_feature as forget_feature
+from fastforget.jobs.trigger import remove_trigger as remove_trigger
+from fastforget.ops.confusion import confusion_loss as confusion_loss
+from fastforget.ops.mask import SaliencyMask as SaliencyMask
+from fastforget.ops.mask import saliency_mask as saliency_mask
+from fastforget.ops.optimizers import MaskedAdamW as MaskedAdamW
+from fastforget.ops.optimizers import MaskedSGD as MaskedSGD
+from fastforget.ops.project_smooth import project_smooth as project_smooth
+from fastforget.ops.update import masked_update_ as masked_update_
+from fastforget.result import Result as Result
+from fastforget.result import UnlearningFailed as UnlearningFailed
+from fastforget.storage import load as load
+from fastforget.storage import load_report as load_report
+
+__version__: str

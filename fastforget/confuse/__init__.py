@@ -1,0 +1,1 @@
+"""Forgetting by gradient steps: CONFUSE, and protected steps."""

@@ -1,0 +1,182 @@
+"""Forgetting input columns with an affine map of the inputs, fitted from their moments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fastforget.core.anatomy import Anatomy
+from fastforget.core.batches import Batch
+from fastforget.core.cohort import Summary, add_up, section
+from fastforget.core.columns import table_of
+from fastforget.core.edited import edits_of
+from fastforget.core.models import anchor, logits_of, private_copy
+from fastforget.core.moments import Moments, accumulate, check_width, zero_sums
+from fastforget.core.shares import Shares, on_member
+from fastforget.core.sites import Site
+from fastforget.core.task import Task
+from fastforget.core.updates import Update, moved
+from fastforget.evidence import backdoor
+from fastforget.evidence.feature import add_flips, flips
+from fastforget.evidence.measure import tallies
+from fastforget.evidence.report import Report
+from fastforget.evidence.tally import count
+from fastforget.instant.edit import Edit
+from fastforget.instant.repairs import Repair, can_fold, repaired
+
+
+@on_member
+def input_moments(model: nn.Module, shares: Shares) -> Summary:
+    sums = None
+    for batch in shares.shareable(shares.member.kept()).batches():
+        x = table_of(batch, shares.member.name)
+        check_width(x.shape[1], shares.member.name)
+        sums = zero_sums(width=x.shape[1], device=x.device) if sums is None else sums
+        accumulate(sums, x)
+    return {} if sums is None else {"sums": sums}
+
+
+def _inverse(covariance: Tensor) -> Tensor:
+    """A pseudo-inverse that does not depend on the columns' units; one-hot groups are singular."""
+    scale = covariance.diagonal().clamp(min=1e-20).rsqrt()
+    scales = scale.outer(scale)
+    return torch.linalg.pinv(covariance * scales, rtol=1e-6, hermitian=True) * scales
+
+
+@dataclass(frozen=True)
+class Impute:
+    """Replaces the columns by their linear prediction from the others; the default for columns."""
+
+    def change(self, covariance: Tensor, chosen: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+        """A and B such that the new inputs are `x + (x - mean) @ A @ B.T`."""
+        B = torch.eye(len(covariance)).to(covariance)[:, chosen]
+        A = -B
+        A[others] = _inverse(covariance[others][:, others]) @ covariance[others][:, chosen]
+        return A, B
+
+
+@dataclass(frozen=True)
+class Leace(Impute):
+    """Also erases what the other columns reveal linearly (LEACE; Belrose et al., 2023).
+
+    The columns become constant. The others move as little as they can while losing their
+    covariance with them, by a map that does not read the forgotten columns.
+    """
+
+    def change(self, covariance: Tensor, chosen: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+        cross = covariance[others][:, chosen]
+        read = _inverse(covariance[others][:, others]) @ cross
+        blank = torch.eye(len(covariance)).to(covariance)[:, chosen]
+        A, B = torch.zeros_like(blank), torch.zeros_like(blank)
+        A[others], B[others] = -read @ _inverse(cross.T @ read), cross
+        return torch.cat([-blank, A], 1), torch.cat([blank, B], 1)
+
+
+def _ignored(model: nn.Module, x: Tensor) -> Tensor:
+    """Columns that the model has forgotten already: a new prediction must not read them."""
+    with torch.enable_grad():
+        x = x.to(anchor(model)).clone().requires_grad_()
+        logits = logits_of(model, x)
+        weights = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
+        return torch.autograd.grad(logits, x, weights)[0].eq(0).all(0).cpu()
+
+
+def _probe(moments: Moments) -> Tensor:
+    """Made-up rows with the data's mean and spread; the server has no real ones."""
+    noise = torch.randn(64, moments.width, generator=torch.Generator().manual_seed(0))
+    return (
+        moments.mean.cpu() + noise * moments.spread().diagonal().cpu().clamp(min=0).sqrt()
+    ).float()
+
+
+def erasing(model: nn.Module, erasure: Edit) -> nn.Module:
+    """`model` after the erasure: folded into its first layer if that alone reads the inputs."""
+    assert erasure.center is not None
+    attached = repaired(model, [Repair(Site("", "input"), erasure)])
+    noise = torch.randn(16, len(erasure.center), generator=torch.Generator().manual_seed(0))
+    x = erasure.center.cpu() + noise * (1 + erasure.center.cpu().abs())
+    anatomy = Anatomy(model, Batch(x))
+    for site, shape in anatomy.events:
+        layer = anatomy.modules[site.module]
+        if site.side == "input" and type(layer) is nn.Linear:
+            if shape[1:] == x.shape[1:] and can_fold(model, site, erasure):
+                folded = repaired(model, [Repair(site, erasure, fold=True)])
+                found, wanted = logits_of(folded, x), logits_of(attached, x)
+                if (found - wanted).abs().max() <= 1e-4 * wanted.abs().max():
+                    return folded
+            break
+    return attached
+
+
+def refolded(model: nn.Module, erasure: Edit | None) -> nn.Module:
+    """A copy of a model that trained on erased inputs, again unable to read the columns."""
+    return private_copy(model if erasure is None or edits_of(model) else erasing(model, erasure))
+
+
+def fit_erasure(task: Task, method: Impute | None, report: Report) -> tuple[Edit, Tensor]:
+    """The erasure, and values of the columns with which to test it."""
+    total = task.total(input_moments, task.model)
+    if not total:
+        raise ValueError("data is empty, or no client has enough of it to share a summary")
+    moments = Moments(total["sums"].cpu())
+    probe, covariance = _probe(moments), moments.spread()
+    chosen = task.target.column_mask(Batch(probe))
+    others = ~chosen & ~_ignored(task.model, probe)
+    if not others.any():
+        raise ValueError("columns covers every column that the model reads, so nothing is left")
+    A, _ = Impute().change(covariance, chosen, others)
+    unexplained = (A.T @ covariance @ A).trace() / covariance.diagonal()[chosen].sum().clamp(
+        min=1e-30
+    )
+    report.facts["share of the feature's variance in other columns"] = float(1 - unexplained)
+    if unexplained < 1e-4 and covariance.diagonal()[chosen].sum() > 0 and type(method) is Impute:
+        raise ValueError(
+            "the other columns determine these exactly, so removing them would change nothing. "
+            "List every column of the feature, such as all of its one-hot columns."
+        )
+    # Exact zeros in the folded weights need a center at which the chosen columns cancel exactly.
+    A, B = (method or Impute()).change(covariance, chosen, others)
+    center = moments.mean * ~chosen
+    return Edit(A, B, center, (center - moments.mean) @ A @ B.T), probe[:8, chosen]
+
+
+@on_member
+def measure_columns(
+    model: nn.Module,
+    shares: Shares,
+    update: Update,
+    erasure: Edit | None,
+    columns: Sequence[int],
+    values: Tensor,
+) -> Summary:
+    after = moved(model, update) if erasure is None else erasing(model, erasure)
+    parts = []
+    for batch in shares.shareable(shares.member.kept(), 10_000).batches():
+        x = table_of(batch, shares.member.name)
+        with torch.no_grad():
+            labels = logits_of(model, x).argmax(1) if batch.labels is None else batch.labels
+            for column, own in (("original", model), ("unlearned", after)):
+                tally = count(labels, logits_of(own, x))
+                parts.append(
+                    {
+                        f"data/{column}/tally": tally,
+                        f"flips/{column}": flips(own, x, columns, values),
+                    }
+                )
+    return add_up(parts)
+
+
+def check_columns(
+    task: Task, report: Report, update: Update, erasure: Edit | None, values: Tensor
+) -> None:
+    arguments = {
+        "update": update,
+        "erasure": erasure,
+        "columns": task.target.columns,
+        "values": values,
+    }
+    summary = task.total(measure_columns, task.model, None, **arguments)
+    found = tallies(summary, "data")
+    backdoor.add_accuracy(report, found)
+    add_flips(report, section(summary, "flips"), found["unlearned"].total)

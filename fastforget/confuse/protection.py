@@ -1,0 +1,157 @@
+"""Steps that avoid what the retained data uses.
+
+For each linear or convolution layer, retained data gives G, the second moment of its inputs, and
+S, that of the gradients at its outputs. A change D of the layer's weights then moves retained
+predictions by about trace(Dᵀ S D G), so the step S⁻¹ g G⁻¹ does the most for the least harm.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastforget.core.cohort import Summary, add_up
+from fastforget.core.models import logits_of
+from fastforget.core.sources import Examples
+from fastforget.core.training import trainable
+
+Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+_BLOCK = 576  # wider moments keep only diagonal blocks, which bounds their size and their cost
+_TEMPERATURE = 2.0  # a confident model would otherwise seem to have nothing to protect
+_POSITIONS = 8  # read from each example's feature map or token sequence
+
+
+def protected_layers(model: nn.Module) -> dict[str, Layer]:
+    trainable(model)
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, Layer)
+        and isinstance(layer.weight, nn.Parameter)
+        and layer.weight.requires_grad
+        and getattr(layer, "groups", 1) == 1
+    }
+    if not layers:
+        raise ValueError("model has no trainable nn.Linear or convolution layer to change")
+    return layers
+
+
+def _blocks(rows: Tensor) -> Tensor:
+    """`[blocks, rows, size]`, the columns padded with zeros."""
+    count = math.ceil(rows.shape[1] / _BLOCK)
+    return F.pad(rows, (0, -rows.shape[1] % count)).unflatten(1, (count, -1)).transpose(0, 1)
+
+
+def _second_moment(rows: Tensor) -> Tensor:
+    blocks = _blocks(rows.float())
+    return blocks.mT @ blocks
+
+
+def _patches(layer: Layer, x: Tensor) -> Tensor:
+    """A view `[examples, *positions, channels, *kernel]` of what each output position reads."""
+    if isinstance(layer, nn.Linear):
+        return x
+    x = F.pad(x, layer._reversed_padding_repeated_twice)
+    axes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(axes):
+        x = x.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    return x.movedim(1, 1 + len(layer.kernel_size))
+
+
+def _sampled(layer: Layer, x: Tensor, grad: Tensor) -> Iterator[Tensor]:
+    """Input and gradient rows at a few positions, each sum scaled to one row an example."""
+    grad = grad if isinstance(layer, nn.Linear) else grad.movedim(1, -1)
+    shape = grad.shape[:-1]
+    positions = shape[1:].numel()
+    each = min(positions, _POSITIONS)
+    flat = (
+        torch.randint(shape.numel(), (shape[0] * each,))
+        if each < positions
+        else torch.arange(shape.numel())
+    )
+    index = torch.unravel_index(flat.to(x.device), shape)
+    yield _patches(layer, x)[index].flatten(1) / each**0.5
+    yield grad.flatten(0, -2) if positions <= 64 else grad[index] * (positions / each) ** 0.5
+
+
+@torch.enable_grad()
+def usage(model: nn.Module, data: Examples) -> Summary:
+    """Sums of G and S over the data. They need no labels: those are drawn from the model."""
+    calls: list[tuple[str, Tensor, Tensor]] = []
+    layers = protected_layers(model)
+
+    def watch(name: str) -> Any:
+        def record(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            if args and output.requires_grad:
+                calls.append((name, args[0].detach().clone(), output))
+            return output.clone()  # the model may go on to change it in place
+
+        return layers[name].register_forward_hook(record)
+
+    hooks, total = [watch(name) for name in layers], {}
+    try:
+        for batch in data.batches(128):
+            logits = logits_of(model, batch.inputs)
+            p = (logits.detach() / _TEMPERATURE).softmax(1)
+            noise = p.sqrt() * torch.randn_like(p)
+            probe = noise - p * noise.sum(1, keepdim=True)  # its covariance is the softmax's Fisher
+            grads = torch.autograd.grad(
+                logits, [call[2] for call in calls], probe, allow_unused=True
+            )
+            for (name, x, _), grad in zip(calls, grads, strict=True):
+                if grad is not None:
+                    G, S = map(_second_moment, _sampled(layers[name], x, grad))
+                    total = add_up([total, {f"{name}/G": G, f"{name}/S": S}])
+            calls.clear()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return total
+
+
+def _damped_inverse(moment: Tensor, damping: float) -> Tensor:
+    level = moment.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30)
+    damped = moment / level + damping * torch.eye(moment.shape[1], device=moment.device)
+    return torch.cholesky_inverse(torch.linalg.cholesky(damped)) / level
+
+
+def _times(matrix: Tensor, blocks: Tensor) -> Tensor:
+    return (_blocks(matrix) @ blocks).transpose(0, 1).flatten(1)[:, : matrix.shape[1]]
+
+
+class Protection:
+    def __init__(self, model: nn.Module, means: Summary, damping: tuple[float, float]) -> None:
+        """`means` is the result of `usage`, divided by the number of examples."""
+        layers = {
+            name: layer for name, layer in protected_layers(model).items() if f"{name}/G" in means
+        }
+        layers = dict({id(item[1].weight): item for item in layers.items()}.values())  # tied: once
+        self.weights = [layer.weight for layer in layers.values()]
+        device = self.weights[0].device
+        self.inverses = [
+            [
+                _damped_inverse(means[f"{name}/{kind}"].to(device), d)
+                for kind, d in zip("GS", damping, strict=True)
+            ]
+            for name in layers
+        ]
+
+    def direction(self, loss: Tensor) -> tuple[list[Tensor], float]:
+        """The protected gradient, scaled to move retained predictions by one unit, and its slope."""
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        steps = [
+            _times(_times(grad.flatten(1).float(), G).T, S).T.reshape(grad.shape)
+            for grad, (G, S) in zip(grads, self.inverses, strict=True)
+        ]
+        slope = (
+            float(sum((step * grad).sum() for step, grad in zip(steps, grads, strict=True))) ** 0.5
+        )
+        return [step / max(slope, 1e-15) for step in steps], slope
+
+    @torch.no_grad()
+    def descend(self, direction: list[Tensor], distance: float) -> None:
+        for weight, step in zip(self.weights, direction, strict=True):
+            weight.sub_(step, alpha=distance)

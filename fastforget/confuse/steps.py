@@ -1,0 +1,175 @@
+"""What a member does to forget: protected steps on its own data. Distances are in the units of
+`Protection`, in which the same numbers suit very different models."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastforget.confuse.judging import watched
+from fastforget.confuse.protection import Protection, usage
+from fastforget.core.cohort import Summary
+from fastforget.core.models import private_copy
+from fastforget.core.shares import Shares, on_member
+from fastforget.core.sources import Examples
+from fastforget.core.training import endless, labelled_logits, margins
+from fastforget.core.updates import difference, weighted
+from fastforget.evidence.histogram import quantiles, with_class_mix
+
+_PROBE_REACH = 0.04
+# Margin lost per unit of distance. Examples like the retained ones lose a few tens, since
+# protection shields them too; those that rest on knowledge of their own lose hundreds.
+_UNSHIELDED = 150.0
+_MOST_EXAMPLES = 1500
+_GONE = -6.0  # the margin to which a forgotten class is pushed
+
+
+@on_member
+def retained_usage(model: nn.Module, shares: Shares, most: int) -> Summary:
+    data = shares.shareable(shares.retain, most)
+    sizes = {"forget": len(shares.forget), "retain": len(shares.retain), "examples": len(data)}
+    return {key: torch.tensor(size) for key, size in sizes.items()} | usage(
+        private_copy(model), data
+    )
+
+
+@torch.no_grad()
+def _outputs(model: nn.Module, data: Examples) -> tuple[Tensor, Tensor]:
+    logits, labels = zip(
+        *(labelled_logits(model, batch, "forget") for batch in data.batches()), strict=True
+    )
+    return torch.cat(logits), torch.cat(labels)
+
+
+def _positions(count: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    while True:
+        yield from torch.randperm(count, generator=generator).tensor_split(-(-count // size))
+
+
+def _forward(model: nn.Module, data: Examples, positions: Tensor) -> Tensor:
+    return labelled_logits(model, data.fetch(data.indices[positions]), "forget")[0]
+
+
+def _holding(
+    model: nn.Module, local: nn.Module, shares: Shares, gone: Sequence[int] = ()
+) -> Callable[[], Tensor]:
+    """A loss that keeps the answers on the member's retained data, if it has any."""
+    batches = endless(shares.retain, 96, shares.generator)
+
+    def loss() -> Tensor:
+        if (batch := next(batches, None)) is None:
+            return torch.zeros(())
+        with torch.no_grad():
+            wanted = labelled_logits(model, batch, "retain")[0]
+            wanted[:, list(gone)] = -torch.inf
+        return 4 * F.cross_entropy(
+            labelled_logits(local, batch, "retain")[0] / 2, (wanted / 2).softmax(1)
+        )
+
+    return loss
+
+
+def _responsive(drops: Tensor, distance: float) -> Tensor:
+    return drops > max(1.0, _UNSHIELDED * distance, float(drops.quantile(0.98)) / 3)
+
+
+@on_member
+def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
+    """Removes what the forget set teaches and retained data does not, such as a backdoor.
+
+    A few steps on one part of the set show whether there is any: only then do examples of the
+    other part give way. Those that do are moved off their labels, and the rest are held still.
+    """
+    data, watch = watched(shares.forget)
+    if not len(watch):
+        return {}
+    data, watch, local = data[:_MOST_EXAMPLES], watch[:256], private_copy(model)
+    protection = Protection(local, means, damping=(0.03, 3.0))
+    (before, labels), start = _outputs(model, data), margins(*_outputs(model, watch))
+    runner_up = before.scatter(1, labels[:, None], -torch.inf).softmax(1)
+    batches, distance, giving = _positions(len(data), 128, shares.generator), 0.0, 0
+    while distance < _PROBE_REACH or (giving and distance < 10 * _PROBE_REACH):
+        at, step = next(batches), max(0.003, 0.25 * distance)
+        protection.descend(
+            protection.direction(F.cross_entropy(_forward(local, data, at), runner_up[at]))[0], step
+        )
+        distance += step
+        now = margins(*_outputs(local, watch))
+        gave = _responsive(start - now, min(distance, _PROBE_REACH))
+        giving = int(gave.sum()) if gave.sum() >= max(3, 0.02 * len(watch)) else 0
+        if giving and now[gave].median() < 0:
+            break
+    if not giving:
+        return {}
+
+    free = _responsive(
+        margins(before, labels) - margins(_outputs(local, data)[0], labels),
+        min(distance, _PROBE_REACH),
+    )
+    holding, steepest, steps = _holding(model, local, shares), 0.0, 30
+    for number in range(steps):
+        at = next(batches)
+        logits = _forward(local, data, at)
+        # The probability itself, and not its log, so that an example that truly is of its
+        # labelled class, and resists, is left alone.
+        own = logits.softmax(1).gather(1, labels[at, None])[:, 0]
+        still = 5 * F.cross_entropy(logits, before[at].softmax(1), reduction="none")
+        direction, slope = protection.direction(
+            torch.where(free[at], own, still).mean() + holding()
+        )
+        steepest = max(steepest, slope, 1e-30)
+        protection.descend(direction, 0.3 * distance * (1 - number / steps) * slope / steepest)
+    return weighted(difference(local, model), len(shares.forget) * giving / len(watch))
+
+
+@on_member
+def lower_margins(
+    model: nn.Module,
+    shares: Shares,
+    means: Summary,
+    unseen: Tensor | None,
+    gone: Sequence[int],
+    rate: float,
+) -> Summary:
+    """Gives each forget example the margin of the unseen example of equal rank.
+
+    `unseen` is a histogram of unseen examples' margins. Without it, the classes `gone` are removed.
+    """
+    data = shares.forget if unseen is not None else watched(shares.forget)[0][: 4 * _MOST_EXAMPLES]
+    if not len(data):
+        return {}
+    local = private_copy(model)
+    protection, holding = (
+        Protection(local, means, damping=(0.1, 0.1)),
+        _holding(model, local, shares, gone),
+    )
+    if unseen is not None:
+        before, labels = _outputs(model, data)
+        own = margins(before, labels)
+        ranks = (own.argsort().argsort().cpu() + 0.5) / len(own)
+        wanted = own.minimum(
+            quantiles(
+                with_class_mix(unseen.cpu(), labels.bincount(minlength=len(unseen))), ranks
+            ).to(own)
+        )
+
+    steps = 50 if unseen is None else min(max(len(data) // 10, 60), 3000)
+    velocity: list[Tensor] = []
+    for number, at in zip(range(steps), _positions(len(data), 64, shares.generator), strict=False):
+        logits, labels = labelled_logits(local, data.fetch(data.indices[at]), "forget")
+        if unseen is None:
+            others = logits.index_fill(
+                1, torch.tensor(gone, device=logits.device), -torch.inf
+            ).logsumexp(1)
+            loss = F.softplus(logits[:, list(gone)].logsumexp(1) - others - _GONE).mean()
+        else:
+            loss = F.smooth_l1_loss(margins(logits, labels), wanted[at])
+        direction, _ = protection.direction(loss + 3 * holding())
+        velocity = (
+            [new.add_(old, alpha=0.8) for new, old in zip(direction, velocity, strict=True)]
+            if velocity
+            else direction
+        )
+        protection.descend(velocity, rate * (1 - number / steps))
+    return weighted(difference(local, model), len(shares.forget))

@@ -1,0 +1,108 @@
+"""The one implementation behind forget, forget_class, forget_feature and a federation's forget."""
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+
+from fastforget.baselines import RIVALS
+from fastforget.confuse.columns import Impute, Leace, check_columns, erasing, fit_erasure
+from fastforget.confuse.judging import fill_report, judge
+from fastforget.confuse.paper import Confuse
+from fastforget.confuse.protected import Protected
+from fastforget.core.edited import fitted_edits
+from fastforget.core.models import private_copy
+from fastforget.core.task import Task
+from fastforget.core.updates import difference, state_of
+from fastforget.evidence.report import Report
+from fastforget.instant.edit import Edit
+from fastforget.jobs.frame import choose_method, name_of, run
+from fastforget.result import Result
+
+FOR_EXAMPLES: dict[str, type] = {
+    "auto": Protected,
+    "protected": Protected,
+    "confuse": Confuse,
+    **RIVALS,
+}
+FOR_COLUMNS: dict[str, type] = {
+    "auto": Impute,
+    "impute": Impute,
+    "leace": Leace,
+    "confuse": Confuse,
+    **RIVALS,
+}
+
+
+def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
+    """`task.model` is the caller's. For columns, also returns the erasure that keeps them out of later training."""
+    named = FOR_COLUMNS if task.target.columns else FOR_EXAMPLES
+    settings, erasures = choose_method(method, named), []
+
+    def work(original: nn.Module) -> tuple[nn.Module, Report]:
+        report = Report(title, facts={"method": name_of(settings, named)})
+        own = dataclasses.replace(task, model=original)
+        rounds, sent = task.cohort.rounds, task.cohort.bytes
+        if task.target.columns:
+            erasure, values = fit_erasure(
+                own, settings if isinstance(settings, Impute) else None, report
+            )
+            erasures.append(erasure)
+        if isinstance(settings, Impute):
+            model = erasing(original, erasure)
+            check_columns(own, report, {}, erasure, values)
+        else:
+            own.model = _trainable_copy(original)
+            model = settings(own, report)
+            if task.target.columns:
+                check_columns(own, report, difference(model, own.model), None, values)
+            elif not isinstance(settings, Protected):
+                _check(own, model, report)
+            model = _in_form_of(original, model)
+        if task.past is not None:
+            report.facts |= {
+                "rounds": task.cohort.rounds - rounds,
+                "bytes": task.cohort.bytes - sent,
+            }
+        return model, report
+
+    return run(task.model, work, strict=method == "auto"), erasures[0] if erasures else None
+
+
+def _check(task: Task, model: nn.Module, report: Report) -> None:
+    before, after = judge(task, task.model, difference(model, task.model), (0.0, 1.0), "forget")
+    fill_report(report, task, before, after, atypical=task.target.attacked is not None)
+    if task.target.attacked is not None:
+        report.unverified.clear()
+        if "forget accuracy" in report.figures:
+            shares = report.figures["triggered inputs given the target class"] = report.figures.pop(
+                "forget accuracy"
+            )
+            retained = before.tally("retain")
+            assert retained is not None
+            if (
+                shares["unlearned"].low
+                > 10 + 100 * retained.examples[task.target.attacked] / retained.total
+            ):
+                report.failures.append(
+                    f"{shares['unlearned'].value:.0f}% of triggered inputs still get the target class"
+                )
+
+
+def _trainable_copy(model: nn.Module) -> nn.Module:
+    if fitted_edits(model):
+        raise ValueError(
+            "model has a trigger edit, which changing the weights would spoil. Forget from "
+            "ff.remove_edits(model), and remove the trigger afterwards."
+        )
+    model = private_copy(model)
+    # Small steps vanish in 16 bits.
+    return model.float() if any(w.element_size() == 2 for w in model.parameters()) else model
+
+
+def _in_form_of(original: nn.Module, trained: nn.Module) -> nn.Module:
+    """The trained weights, with the original's dtypes and requires_grad flags."""
+    model, values = private_copy(original), state_of(trained)
+    for name, tensor in state_of(model).items():
+        tensor.copy_(values[name])
+    return model
