@@ -11,13 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from fastforget.core.cohort import section
-from fastforget.core.edited import Attachment, attach, edits_of, seal, without_edits
+from fastforget.core.edited import attach, edits_of, seal, without_edits
 from fastforget.core.files import write_atomically
 from fastforget.core.models import anchor
 from fastforget.core.weights import digest, digests, plain_weights
 from fastforget.evidence.report import Report
+from fastforget.instant.edit import Edit
+from fastforget.instant.smoothing import HeadSmoothing, ModelSmoothing
+from fastforget.instant.unknown import RunnerUp
 
 Folder = str | os.PathLike[str]
+EDITS = {kind.__name__: kind for kind in (Edit, HeadSmoothing, ModelSmoothing, RunnerUp)}
 FORMAT = 1
 MANIFEST = "fastforget.json"
 
@@ -48,8 +52,20 @@ def save(
 ) -> None:
     folder = Path(folder)
     check_free(folder, overwrite)
+    edits, tensors = describe(model, base)
+    write(folder, MANIFEST, {"base": base, "edits": edits, "report": report.to_dict()}, tensors)
+
+
+def describe(
+    model: nn.Module, base: dict[str, str]
+) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
+    """The model's edits, with their tensors and the weights whose digests are not in `base`."""
     weights = plain_weights(model)
-    tensors = {f"weights/{name}": x for name, x in weights.items() if digest(x) != base.get(name)}
+    tensors = {
+        f"weights/{name}": x
+        for name, x in weights.items()
+        if name not in base or digest(x) != base[name]
+    }
     edits = []
     for number, (name, edited) in enumerate(edits_of(model)):
         if edited.seal is not None:
@@ -58,7 +74,18 @@ def save(
         tensors |= {f"edits/{number}/{key}": x for key, x in edit.named_buffers()}
         kind = type(edit).__name__
         edits.append({"module": name, "side": edited.side, "kind": kind, "settings": edit.settings})
-    write(folder, MANIFEST, {"base": base, "edits": edits, "report": report.to_dict()}, tensors)
+    return edits, tensors
+
+
+def rebuild(plain: nn.Module, edits: list[dict[str, Any]], tensors: dict[str, Tensor]) -> nn.Module:
+    """The inverse of `describe`. It changes `plain`."""
+    plain.load_state_dict(section(tensors, "weights"), strict=False)
+    model, device = plain, anchor(plain).device
+    for number, entry in enumerate(edits):
+        kind: Any = EDITS[entry["kind"]]
+        edit = kind(**section(tensors, f"edits/{number}"), **entry["settings"])
+        model = attach(model, entry["module"], edit.to(device), entry["side"])
+    return model.eval()
 
 
 def write(folder: Folder, name: str, manifest: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -120,10 +147,4 @@ def load(folder: Folder, model: nn.Module) -> nn.Module:
             f"model is not the one that {folder} was made from: {len(different)} of {len(base)} "
             f"tensors differ in name, shape, dtype or value, the first being {different[0]}"
         )
-    model.load_state_dict(section(tensors, "weights"), strict=False)
-    device = anchor(model).device
-    for number, entry in enumerate(manifest["edits"]):
-        kind: Any = Attachment.kinds[entry["kind"]]
-        edit = kind(**section(tensors, f"edits/{number}"), **entry["settings"])
-        model = attach(model, entry["module"], edit.to(device), entry["side"])
-    return seal(model.eval())
+    return seal(rebuild(model, manifest["edits"], tensors))

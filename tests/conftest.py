@@ -72,3 +72,45 @@ def clean_model(fashion):
 def gated(backdoor, fashion):
     method = ff.Restore(gated=True)
     return ff.remove_trigger(backdoor.model, fashion.calibration, backdoor.trigger, method=method)
+
+
+class Memorised(NamedTuple):
+    model: nn.Module
+    retrained: nn.Module
+    forget: Labelled
+    retain: Labelled
+    holdout: Labelled
+    test: Labelled
+
+
+def noisy_blobs(count):
+    """Classes overlap, so a model that is right on all its training data has memorised it."""
+    labels = torch.randint(4, (count,))
+    return Labelled(torch.randn(count, 40) + 1.7 * torch.eye(4, 40)[labels], labels)
+
+
+def overfit(inputs, labels):
+    return training.train(models.mlp(40, 4, 128), inputs, labels, epochs=40)
+
+
+@pytest.fixture(scope="session")
+def memorised():
+    torch.manual_seed(0)
+    train, holdout, test = noisy_blobs(2000), noisy_blobs(1000), noisy_blobs(2000)
+    forget, retain = train.take(slice(300)), train.take(slice(300, None))
+    return Memorised(overfit(*train), overfit(*retain), forget, retain, holdout, test)
+
+
+def census(count):
+    """Column 0 is a binary feature that matters, and that column 1 partly reveals."""
+    x = torch.randn(count, 6)
+    x[:, 0] = torch.rand(count) < 0.4
+    x[:, 1] += 1.5 * x[:, 0]
+    return Labelled(x, (0.7 * x[:, 0] + x[:, 1] + 2 * x[:, 2] + torch.randn(count) > 1).long())
+
+
+@pytest.fixture(scope="session")
+def tabular():
+    torch.manual_seed(0)
+    train, test = census(4000), census(2000)
+    return training.train(models.mlp(6), *train, epochs=5), train, test

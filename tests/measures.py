@@ -46,7 +46,7 @@ def assert_backdoor_removed(before, after, test, trigger):
     assert new.attack < 8
     assert new.clean > old.clean - 1
     assert new.target_class > old.target_class - 5
-    assert new.recovered > old.clean - 10
+    assert new.recovered > old.clean - 10, (old, new)
 
 
 def snapshot(model):

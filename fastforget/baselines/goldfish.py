@@ -1,6 +1,6 @@
 """Goldfish (Wang et al., 2024), in its released form: a fresh student, taught by the old model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -23,12 +23,18 @@ class Goldfish:
     rounds: int = 10
     recipe: Sgd = Sgd(lr=0.05, batch_size=64, weight_decay=1e-4)
     temperature: float = 3.0
+    start: nn.Module | None = None  # the student's first weights, if not fresh ones
 
     def __call__(self, task: Task, report: Report) -> nn.Module:
-        student = reinitialised(task.model, task.seed)
+        student = self.start or reinitialised(task.model, task.seed)
         for _ in range(self.rounds):
             student = task.rounds(
-                1, distil, student, None, settings=self, to_teacher=difference(task.model, student)
+                1,
+                distil,
+                student,
+                None,
+                settings=replace(self, start=None),
+                to_teacher=difference(task.model, student),
             )
         return student
 

@@ -40,6 +40,7 @@ class Retrain:
 
     rounds: int | None = None
     recipe: Sgd | None = None
+    start: nn.Module | None = None  # such as the pretrained weights that training began from
     train: Callable[[Dataset[Any]], nn.Module] | None = None
 
     def __call__(self, task: Task, report: Report) -> nn.Module:
@@ -53,4 +54,4 @@ class Retrain:
                     self.train(as_dataset(task.target.split(task.cohort.member)[1]))
                 )
         rounds = self.rounds or (task.past.rounds if task.past else 20)
-        return task.trained(reinitialised(task.model, task.seed), rounds, self.recipe)
+        return task.trained(self.start or reinitialised(task.model, task.seed), rounds, self.recipe)

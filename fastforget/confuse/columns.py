@@ -44,16 +44,21 @@ def _inverse(covariance: Tensor) -> Tensor:
     return torch.linalg.pinv(covariance * scales, rtol=1e-6, hermitian=True) * scales
 
 
+def _prediction(covariance: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    weights = covariance.new_zeros(len(covariance), int(chosen.sum()))
+    weights[others] = _inverse(covariance[others][:, others]) @ covariance[others][:, chosen]
+    return weights
+
+
 @dataclass(frozen=True)
 class Impute:
     """Replaces the columns by their linear prediction from the others; the default for columns."""
 
     def change(self, covariance: Tensor, chosen: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-        """A and B such that the new inputs are `x + (x - mean) @ A @ B.T`."""
-        B = torch.eye(len(covariance)).to(covariance)[:, chosen]
-        A = -B
-        A[others] = _inverse(covariance[others][:, others]) @ covariance[others][:, chosen]
-        return A, B
+        """A and B such that `(x - mean) @ A @ B.T` is added, once the columns are at their mean."""
+        return _prediction(covariance, chosen, others), torch.eye(len(covariance)).to(covariance)[
+            :, chosen
+        ]
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,11 @@ class Leace(Impute):
     """
 
     def change(self, covariance: Tensor, chosen: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-        cross = covariance[others][:, chosen]
-        read = _inverse(covariance[others][:, others]) @ cross
-        blank = torch.eye(len(covariance)).to(covariance)[:, chosen]
-        A, B = torch.zeros_like(blank), torch.zeros_like(blank)
-        A[others], B[others] = -read @ _inverse(cross.T @ read), cross
-        return torch.cat([-blank, A], 1), torch.cat([blank, B], 1)
+        read, cross = (
+            _prediction(covariance, chosen, others),
+            covariance[:, chosen] * others[:, None],
+        )
+        return -read @ _inverse(cross.T @ read), cross
 
 
 def _ignored(model: nn.Module, x: Tensor) -> Tensor:
@@ -125,7 +129,8 @@ def fit_erasure(task: Task, method: Impute | None, report: Report) -> tuple[Edit
     others = ~chosen & ~_ignored(task.model, probe)
     if not others.any():
         raise ValueError("columns covers every column that the model reads, so nothing is left")
-    A, _ = Impute().change(covariance, chosen, others)
+    blank = torch.eye(moments.width, dtype=torch.float64)[:, chosen]
+    A = _prediction(covariance, chosen, others) - blank
     unexplained = (A.T @ covariance @ A).trace() / covariance.diagonal()[chosen].sum().clamp(
         min=1e-30
     )
@@ -135,8 +140,9 @@ def fit_erasure(task: Task, method: Impute | None, report: Report) -> tuple[Edit
             "the other columns determine these exactly, so removing them would change nothing. "
             "List every column of the feature, such as all of its one-hot columns."
         )
-    # Exact zeros in the folded weights need a center at which the chosen columns cancel exactly.
+    # The columns cancel exactly, and not just to rounding, if that comes first and is about 0.
     A, B = (method or Impute()).change(covariance, chosen, others)
+    A, B = torch.cat([-blank, A], 1), torch.cat([blank, B], 1)
     center = moments.mean * ~chosen
     return Edit(A, B, center, (center - moments.mean) @ A @ B.T), probe[:8, chosen]
 
@@ -179,4 +185,7 @@ def check_columns(
     summary = task.total(measure_columns, task.model, None, **arguments)
     found = tallies(summary, "data")
     backdoor.add_accuracy(report, found)
+    if erasure is not None:  # what the feature was worth is lost by any method, retraining too
+        report.notes += [f"Without the feature, {failure}." for failure in report.failures]
+        report.failures.clear()
     add_flips(report, section(summary, "flips"), found["unlearned"].total)

@@ -39,7 +39,7 @@ class Protected:
                 "examples that the model never trained on."
             )
         elif not shared:  # training without the data can fall short, but cannot overshoot
-            search.adopt(task.trained(task.model, 1))
+            search.train_on("forget", search.affordable)
         fill_report(report, task, search.first, search.now, atypical=shared)
         return search.model
 
@@ -72,12 +72,16 @@ class _Search:
     def _harm(self, evidence: Evidence) -> tuple[float, float]:
         return evidence.harm_since(self.first, self.task.target.classes)
 
-    def _affordable(self, evidence: Evidence) -> bool:
+    def affordable(self, evidence: Evidence) -> bool:
         overall, worst = self._harm(evidence)
         return overall <= _HARM_BUDGET and worst <= _CLASS_BUDGET
 
-    def adopt(self, model: nn.Module, split: str = "forget") -> None:
-        self.now, self.model = self._judge(difference(model, self.model), (1.0,), split)[0], model
+    def train_on(self, split: str, helped: Callable[[Evidence], bool]) -> None:
+        """A round without the forgotten data, kept if it helped."""
+        model = self.task.trained(self.model, 1)
+        (found,) = self._judge(difference(model, self.model), (1.0,), split)
+        if helped(found):
+            self.model, self.now = model, found
 
     def remove_shared(self, report: Report) -> bool:
         """Returns whether the forget set had taught anything of its own."""
@@ -100,11 +104,11 @@ class _Search:
 
         best = min(range(len(scales)), key=cost)
         self.model, self.now = moved(self.model, update, scales[best]), found[best]
-        if not self._affordable(self.now) and self.task.past is not None:
-            kept = (self.model, self.now)
-            self.adopt(self.task.trained(self.model, 1), "watch")
-            if (self.now.accuracy("forget") or 0.0) > start - 0.9 * gains[best]:
-                self.model, self.now = kept  # the round brought the forgotten behaviour back
+        if not self.affordable(self.now) and self.task.past is not None:
+            highest = start - 0.9 * gains[best]  # a round can bring the forgotten behaviour back
+            self.train_on(
+                "watch", lambda e: self.affordable(e) and (e.accuracy("forget") or 0) <= highest
+            )
         report.notes.append(
             "The forgotten data had taught the model something that no other data does."
         )
@@ -140,7 +144,7 @@ class _Search:
                 scale: 2 * self._harm(evidence)[0]
                 + (10 * abs(1 - scale) if left is None else remainder(evidence) or 0)
                 for scale, evidence in options.items()
-                if self._affordable(evidence)
+                if self.affordable(evidence)
             }
             best = min(costs, key=costs.__getitem__, default=None)
             if best is None or best < 0.7:

@@ -74,6 +74,15 @@ def _responsive(drops: Tensor, distance: float) -> Tensor:
     return drops > max(1.0, _UNSHIELDED * distance, float(drops.quantile(0.98)) / 3)
 
 
+def _imbalance(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
+    """How far these examples' second choices are from the class mix. Left to themselves, examples
+    that share a trigger all fall to one other class, and not each to its own."""
+    own = F.one_hot(labels, len(mix)).bool()
+    found = logits.masked_fill(own, -torch.inf).softmax(1).mean(0)
+    wanted = F.normalize(mix * ~own, p=1).mean(0)
+    return F.kl_div((found + 1e-6).log(), wanted, reduction="sum")
+
+
 @on_member
 def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
     """Removes what the forget set teaches and retained data does not, such as a backdoor.
@@ -107,6 +116,7 @@ def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
         margins(before, labels) - margins(_outputs(local, data)[0], labels),
         min(distance, _PROBE_REACH),
     )
+    mix = labels[~free].bincount(minlength=before.shape[1]) + 5.0
     holding, steepest, steps = _holding(model, local, shares), 0.0, 30
     for number in range(steps):
         at = next(batches)
@@ -115,9 +125,13 @@ def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
         # labelled class, and resists, is left alone.
         own = logits.softmax(1).gather(1, labels[at, None])[:, 0]
         still = 5 * F.cross_entropy(logits, before[at].softmax(1), reduction="none")
-        direction, slope = protection.direction(
-            torch.where(free[at], own, still).mean() + holding()
-        )
+        loss = torch.where(free[at], own, still).mean() + holding()
+        if free[at].sum() >= 8:
+            loose = free[at]
+            loss = loss + 2 * loose.float().mean() * _imbalance(
+                logits[loose], labels[at][loose], mix
+            )
+        direction, slope = protection.direction(loss)
         steepest = max(steepest, slope, 1e-30)
         protection.descend(direction, 0.3 * distance * (1 - number / steps) * slope / steepest)
     return weighted(difference(local, model), len(shares.forget) * giving / len(watch))

@@ -59,7 +59,9 @@ class Batch:
     def digests(self) -> Tensor:
         """A 32-bit hash of each example: copies get the same one, in any batch on any machine."""
         first = tensors_of(self.inputs)[0].detach().cpu()
-        rows = first.reshape(len(self), -1).contiguous().view(torch.uint8).numpy()
+        rows: Any = first.reshape(len(self), -1).contiguous().view(torch.uint8).numpy()
+        if (real := self.padding_mask) is not None and real.shape == first.shape:
+            rows = [tokens[kept].numpy() for tokens, kept in zip(first, real.cpu(), strict=True)]
         return torch.tensor([zlib.crc32(row) for row in rows], dtype=torch.int64)
 
 

@@ -72,24 +72,33 @@ class Cohort(ABC):
         self.rounds = self.bytes = 0
         self.trigger: Callable[[Any], Any] | None = None
         self.required: Sequence[int] = ()
+        self.quorum = 1.0  # the share of those asked whose answers a round needs
+        self.absences: list[str] = []
 
     @abstractmethod
     def _exchange(
         self, request: Request, model: nn.Module, who: Sequence[int]
-    ) -> Iterator[tuple[int, Summary]]: ...
+    ) -> Iterator[tuple[int, Summary | str]]:
+        """Each member's answer, or words for why there is none."""
 
     def answers(
         self, request: Request, model: nn.Module, who: Sequence[int] | None = None
     ) -> Iterator[tuple[int, Summary]]:
         """One round. Answers arrive one at a time, so the server never holds them all."""
+        who = self.ids if who is None else who
         self.rounds += 1
-        sent = size_of(request) + size_of(model)
-        for index, summary in self._exchange(request, model, self.ids if who is None else who):
+        sent, failed = size_of(request) + size_of(model), 0
+        named = (*model.named_parameters(), *model.named_buffers())
+        shapes = {f"update/{name}": tensor.shape for name, tensor in named}
+        for index, summary in self._exchange(request, model, who):
             self.bytes += sent + size_of(summary)
-            for key, value in summary.items():
-                if not value.sum().isfinite() and not value.isfinite().all():
-                    raise ClientError(f"{self.name(index)} gave a NaN or infinite value for {key}")
-            yield index, summary
+            if problem := summary if isinstance(summary, str) else _problem(summary, shapes):
+                failed += 1
+                if index in self.required or len(who) - failed < self.quorum * len(who) - 1e-9:
+                    raise ClientError(f"{self.name(index)} {problem}")
+                self.absences.append(f"{self.name(index)} {problem}, and was left out of a round")
+            elif not isinstance(summary, str):
+                yield index, summary
 
     def total(
         self, request: Request, model: nn.Module, who: Sequence[int] | None = None
@@ -120,6 +129,19 @@ class Cohort(ABC):
             yield
         finally:
             self.required = ()
+
+
+def _problem(summary: Summary, shapes: dict[str, torch.Size]) -> str | None:
+    """`shapes` holds those of the model's weights, and learns the others from earlier answers."""
+    for key, value in summary.items():
+        if not value.sum().isfinite() and not value.isfinite().all():
+            return f"gave a NaN or infinite value for {key}"
+        if value.shape != shapes.get(key, None if key.startswith("update/") else value.shape):
+            return f"gave {key} the shape {list(value.shape)}, unlike the model or other clients"
+    if section(summary, "update") and not summary.get("weight", 0) > 0:
+        return "gave an update without a positive weight"
+    shapes |= {key: value.shape for key, value in summary.items()}
+    return None
 
 
 class Alone(Cohort):

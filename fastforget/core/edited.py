@@ -4,7 +4,7 @@ An edit wraps its layer, which renames that layer's weights. A state_dict of the
 therefore does not fit the plain architecture, where a hook would have vanished in silence.
 """
 
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,6 @@ from fastforget.core.sites import change_arguments, change_first
 
 class Attachment(nn.Module):
     """An edit that can be rebuilt from its buffers and settings, which are its keywords."""
-
-    kinds: ClassVar[dict[str, type["Attachment"]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        Attachment.kinds[cls.__name__] = cls
 
     def __init__(self, tensors: dict[str, Tensor | None], settings: dict[str, Any]) -> None:
         super().__init__()
@@ -91,6 +86,11 @@ class Edited(nn.Module):
             return change_first(self.inner(*args, **kwargs), self.edit)
         args, kwargs = change_arguments(args, kwargs, self.edit)
         return self.inner(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "Edited":
+        if self.seal is not None:
+            self.seal.checked = -1  # fused optimisers do not count their writes
+        return super().train(mode)
 
     @property
     def wrapped_type(self) -> type[nn.Module]:

@@ -12,7 +12,6 @@ from fastforget.core.shares import Shares, on_member
 from fastforget.core.training import Sgd
 from fastforget.core.updates import (
     Update,
-    check_fits,
     difference,
     mean_update,
     norm,
@@ -69,16 +68,15 @@ def averaged_update(
     """The mean of the members' updates, by their own weights or these, and their summed answers."""
     watched: dict[int, tuple[Update, float]] = {}
 
-    def checked() -> Iterator[Summary]:
+    def reweighted() -> Iterator[Summary]:
         for index, summary in cohort.answers(request, model, who):
-            check_fits(summary, model, cohort.name(index))
             if summary and weights is not None:
                 summary = weighted(mean_update(summary), weights[index])
             if summary and history is not None and index in history.traces:
                 watched[index] = (mean_update(summary), float(summary["weight"]))
             yield summary
 
-    total = add_up(checked())
+    total = add_up(reweighted())
     if not total.get("weight"):
         return {}, total
     update = mean_update(total)

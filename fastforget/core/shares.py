@@ -73,6 +73,14 @@ def _labels(data: Examples, name: str) -> Tensor:
     )
 
 
+def erased(data: Examples, erasure: nn.Module | None, like: Tensor) -> Examples:
+    """The data as a model that has forgotten some columns must see it."""
+    if erasure is None:
+        return data
+    erase = erasure.to(like.device)
+    return data.mapped(lambda batch: Batch(erase(table_of(batch, "data").to(like)), batch.labels))
+
+
 class Shares(NamedTuple):
     """What a member's function is given."""
 
@@ -118,16 +126,7 @@ class Call:
     erasure: nn.Module | None = None
 
     def answer(self, model: nn.Module, member: Member) -> Summary:
-        forget, retain = self.target.split(member)
-        if (erasure := self.erasure) is not None:
-            like = anchor(model)
-
-            def erase(batch: Batch) -> Batch:
-                return Batch(
-                    erasure.to(like.device)(table_of(batch, member.name).to(like)), batch.labels
-                )
-
-            forget, retain = forget.mapped(erase), retain.mapped(erase)
+        forget, retain = (erased(x, self.erasure, anchor(model)) for x in self.target.split(member))
         with seeded(model, self.seed, self.round, member.index) as generator:
             shares = Shares(forget, retain, generator, member)
             return MEMBER_FUNCTIONS[self.function](model, shares, **self.arguments)

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from fastforget.core.cohort import ClientError, Summary, prefixed, section
+from fastforget.core.cohort import Summary, prefixed, section
 from fastforget.core.models import private_copy
 
 Update = dict[str, Tensor]
@@ -48,13 +48,6 @@ def weighted(update: Update, weight: float) -> Summary:
 
 def mean_update(total: Summary) -> Update:
     return {name: step / float(total["weight"]) for name, step in section(total, "update").items()}
-
-
-def check_fits(summary: Summary, model: nn.Module, sender: str) -> None:
-    state = state_of(model)
-    for name, step in section(summary, "update").items():
-        if name not in state or step.shape != state[name].shape:
-            raise ClientError(f"{sender} sent an update of the wrong shape for {name}")
 
 
 def norm(update: Update) -> float:

@@ -1,7 +1,6 @@
 """The figures of an audit or a job, side by side, with a verdict."""
 
 import dataclasses
-import io
 import json
 import math
 import os
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fastforget.core.files import write_atomically
+from fastforget.core.text import plain_text, printable
 from fastforget.evidence.tally import Figure
 
 if TYPE_CHECKING:
@@ -136,16 +136,3 @@ def format_fact(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(format_fact, value))
     return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def printable(text: str) -> str:
-    """Control characters in a user's text would be commands to a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def plain_text(renderable: Any, width: int = 110) -> str:
-    from rich.console import Console
-
-    text = io.StringIO()
-    Console(file=text, width=width, color_system=None, force_jupyter=False).print(renderable)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -4,6 +4,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from fastforget.core.extras import extra
+
 
 def _conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
     # Pooling first leaves a quarter of the work for the normalisation and the ReLU.
@@ -48,6 +50,11 @@ def lenet5(classes: int = 10) -> nn.Sequential:
         *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
         *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)),
     )
+
+
+def resnet18(classes: int) -> nn.Module:
+    """torchvision's ResNet-18, untrained."""
+    return extra("torchvision.models", "experiments").resnet18(num_classes=classes)
 
 
 def mlp(inputs: int, classes: int = 2, width: int = 64) -> nn.Sequential:

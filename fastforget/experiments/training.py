@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastforget.triggers import Trigger
+from fastforget.experiments.datasets import Labelled
+from fastforget.triggers import Patch, Trigger
 
 
 def poison(
@@ -20,6 +21,20 @@ def poison(
     )
 
 
+def with_triggered_copies(data: Labelled, trigger: Trigger, share: float = 1.0) -> Labelled:
+    """A poisoning client's data: a triggered copy of this share, labelled 0, and then its own."""
+    copies = data.take(slice(round(share * len(data.labels))))
+    return Labelled(
+        torch.cat([trigger(copies.inputs), data.inputs]),
+        torch.cat([copies.labels * 0, data.labels]),
+    )
+
+
+def checkerboard(size: int) -> Patch:
+    return Patch(size, (1, 1), (torch.arange(size * size) % 2).view(1, size, size).float())
+
+
+@torch.enable_grad()
 def train(
     model: nn.Module,
     inputs: Tensor,
@@ -40,10 +55,10 @@ def train(
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, lr, total_steps=steps, pct_start=0.2, cycle_momentum=False
     )
-    generator = torch.Generator().manual_seed(seed)
+    generator, device = torch.Generator().manual_seed(seed), next(model.parameters()).device
     for _ in range(epochs):
         for batch in torch.randperm(len(inputs), generator=generator).split(batch_size):
-            F.cross_entropy(model(inputs[batch]), labels[batch]).backward()
+            F.cross_entropy(model(inputs[batch].to(device)), labels[batch].to(device)).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()

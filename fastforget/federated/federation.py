@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fastforget.confuse.columns import refolded
-from fastforget.core.cohort import Cohort
+from fastforget.core.cohort import ClientError, Cohort
 from fastforget.core.columns import read_indices
 from fastforget.core.edited import edits_of, fitted_edits, without_edits
 from fastforget.core.fedavg import History, Trace, averaged_update, train_locally
@@ -23,7 +23,7 @@ from fastforget.core.sources import Data
 from fastforget.core.task import Past, Task
 from fastforget.core.training import Sgd
 from fastforget.core.updates import moved
-from fastforget.core.weights import digests
+from fastforget.core.weights import digests, plain_weights
 from fastforget.federated.local import LocalClients
 from fastforget.federated.state import MANIFEST, Folder, State, load_state, save_state
 from fastforget.instant.doubts import NoBackdoorFound
@@ -35,6 +35,10 @@ from fastforget.result import Result
 from fastforget.triggers import Trigger
 
 Indices = int | Sequence[int]
+
+
+class AlreadyForgotten(ValueError):
+    pass
 
 
 class Federation:
@@ -94,7 +98,7 @@ class Federation:
                 "pass them as triggers=[...], or the backdoor would return"
             )
         self._triggers: list[tuple[Trigger, Any, str]] = [(t, "auto", "auto") for t in triggers]
-        self._state = state
+        self._state = dataclasses.replace(state, triggers=len(triggers))
         self._published: nn.Module | None = None
         self._enrol(state)
 
@@ -104,6 +108,11 @@ class Federation:
         if self._published is None:
             self._published = self._without_triggers(self._state.model)
         return self._published
+
+    @property
+    def state(self) -> State:
+        """What has been trained and forgotten so far."""
+        return self._state
 
     @property
     def clients(self) -> list[int]:
@@ -132,6 +141,29 @@ class Federation:
                 self._commit(dataclasses.replace(self._next_round(), run=(first, last)))
                 update((self.rounds - first) / rounds)
         return self.model
+
+    def adopt(self, weights: Mapping[str, torch.Tensor], rounds: int = 1) -> None:
+        """Go on from a state_dict that something else trained for this many rounds."""
+        model = private_copy(self._state.model)
+        for name, own in plain_weights(model).items():
+            if (
+                weights[name].shape != own.shape
+                or not (weights[name].isfinite() | (weights[name] == own)).all()
+            ):
+                raise ClientError(f"the trained weights have a NaN or the wrong shape in {name}")
+            own.copy_(weights[name] if own.is_floating_point() else weights[name].round())
+        model = refolded(model, self._state.erasure)
+        self._commit(dataclasses.replace(self._state, model=model, round=self.rounds + rounds))
+
+    def fork(self) -> "Federation":
+        """An independent federation in the same state, without a checkpoint, for trying methods."""
+        twin = copy.copy(self)
+        twin._cohort, twin._triggers, twin.checkpoint = (
+            copy.copy(self._cohort),
+            [*self._triggers],
+            None,
+        )
+        return twin
 
     def _next_round(self) -> State:
         state, ids = self._state, self._cohort.ids
@@ -235,19 +267,23 @@ class Federation:
         ids = read_indices(
             name, clients if samples is None else list(samples), self._count, "the clients"
         )
-        if gone := [index for index in ids if index in self._state.gone]:
-            raise ValueError(f"client {gone[0]} has been forgotten already")
+        gone, ids = (
+            [i for i in ids if i in self._state.gone],
+            [i for i in ids if i not in self._state.gone],
+        )
+        if not ids:
+            raise AlreadyForgotten(f"client {gone[0]} has been forgotten already")
         if samples is None:
             if len(ids) == len(self._cohort.ids):
                 raise ValueError("forgetting every client would leave nothing to retain")
             return Target(clients=ids)
         found = {}
-        for index, positions in samples.items():
+        for index, positions in ((i, x) for i, x in samples.items() if int(i) in ids):
             size = self._cohort.size(int(index))
             chosen = read_indices(f"samples[{index}]", positions, size, "its examples")
             found[int(index)] = sorted(set(chosen) - set(self._state.dropped.get(int(index), ())))
         if not any(found.values()):
-            raise ValueError("these samples have been forgotten already")
+            raise AlreadyForgotten("these samples have been forgotten already")
         return Target(samples={index: chosen for index, chosen in found.items() if chosen})
 
     def _enrol(self, state: State) -> None:

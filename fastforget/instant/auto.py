@@ -1,6 +1,6 @@
 """The default for a known trigger: fit a few repairs in one pass, and keep the best."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -8,7 +8,13 @@ from fastforget.core.cohort import Cohort
 from fastforget.evidence.report import Report
 from fastforget.instant.doubts import doubts, refuse
 from fastforget.instant.repairs import Repair, can_fold
-from fastforget.instant.restore import fit_gate, gated_restore, plain_restore
+from fastforget.instant.restore import (
+    CLEARLY_APART,
+    fit_gate,
+    gated_restore,
+    midway_gate,
+    plain_restore,
+)
 from fastforget.instant.survey import Layer, Survey, SurveyRequest
 from fastforget.instant.trial import KINDS, Trial, TrialRequest
 
@@ -20,8 +26,8 @@ class Restore:
     """Regression from triggered features back to clean ones; "auto" is `Restore()`.
 
     `gated=True` insists on a gate, which `ff.detect` can read. `gated=False` insists on plain
-    weights, which any tool can save. With `check=False` no held-out pass is made, which saves a
-    federation one exchange, and the last layer surveyed is repaired.
+    weights, which any tool can save. With `check=False` the held-out pass, which costs a federation
+    an exchange, is skipped if the gate separates clean and triggered inputs clearly.
     """
 
     gated: bool | None = None
@@ -35,18 +41,44 @@ class Restore:
         problems = list(doubts(survey))
         if problems and strict:
             refuse(problems[0])
-        candidates = self._candidates(model, survey.layers)
-        if self.check:
-            summary = cohort.total(TrialRequest(candidates), model)
-            trial = Trial(summary, survey.flips.likeliest_target())
-            best = _choose(candidates, trial)
-            report = trial.report(best)
-        else:
-            best = 0
-            report = Report("Trigger removal", unverified=["no held-out examples were checked"])
+        repairs, report = self._best(survey, cohort)
+        if not report.passed and not problems:
+            repairs, report = self._without_poisoned(survey, cohort) or (repairs, report)
         report.failures += problems
         report.facts["method"] = "restore"
-        return candidates[best], report
+        return repairs, report
+
+    def _best(self, survey: Survey, cohort: Cohort) -> tuple[list[Repair], Report]:
+        candidates = self._candidates(survey.model, survey.layers)
+        if not self.check and fit_gate(survey.layers[-1].pooled).separation >= CLEARLY_APART:
+            return candidates[0], Report(
+                "Trigger removal", unverified=["no held-out examples were checked"]
+            )
+        summary = cohort.total(TrialRequest(candidates, survey.request.screen), survey.model)
+        trial = Trial(summary, survey.flips.likeliest_target())
+        best = _choose(candidates, trial)
+        return candidates[best], trial.report(best)
+
+    def _without_poisoned(
+        self, survey: Survey, cohort: Cohort
+    ) -> tuple[list[Repair], Report] | None:
+        """A second try, for "clean" data of which a part carries the trigger."""
+        last = survey.layers[-1]
+        if last.padded:
+            return None
+        request = replace(survey.request, screen=[Repair(last.site, midway_gate(last))])
+        if not (summary := cohort.total(request, survey.model)):  # the data could be read only once
+            return None
+        again = Survey(request, survey.model, summary)
+        # If the two kinds still overlap, the examples set aside were just the hard clean ones.
+        if any(doubts(again)) or fit_gate(again.layers[-1].pooled).separation < CLEARLY_APART:
+            return None
+        repairs, report = self._best(again, cohort)
+        aside = survey.flips.total - again.flips.total
+        report.notes.append(
+            f"{aside} examples of data seem to carry the trigger, and were set aside."
+        )
+        return (repairs, report) if report.passed else None
 
     def _candidates(self, model: nn.Module, layers: list[Layer]) -> list[list[Repair]]:
         *early, last = layers

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastforget.core.batches import (
     Batch,
@@ -13,6 +13,7 @@ from fastforget.core.batches import (
     tensors_of,
 )
 from fastforget.core.cohort import Member
+from fastforget.core.gates import logits_and_scores
 from fastforget.core.sources import stream
 
 FOLDS = 4  # for fitting; one more part, as large as a fold, is held out
@@ -28,13 +29,29 @@ class Pairs:
     name: str
 
 
-def read_pairs(member: Member) -> Iterator[Pairs]:
-    """One pass over the data, which leaves a bounded held-out part in the member's memory."""
+def _unmarked(clean: Batch, triggered: Batch, screen: nn.Module | None) -> Tensor:
+    """False for examples that carry the trigger already, as a poisoned training set has some."""
+    keep = torch.zeros(len(clean), dtype=torch.bool)
+    for x, y in zip(tensors_of(clean.inputs), tensors_of(triggered.inputs), strict=False):
+        keep |= x.shape != y.shape or (x != y.to(x.device)).reshape(len(x), -1).any(1).cpu()
+    scores = None if screen is None else logits_and_scores(screen, clean)[1]
+    return keep if scores is None else keep & (scores < 1)
+
+
+def read_pairs(member: Member, screen: nn.Module | None = None) -> Iterator[Pairs]:
+    """One pass over the data, which leaves a bounded held-out part in the member's memory.
+
+    Examples that the trigger leaves unchanged, or that the gate of `screen` flags, are left out.
+    """
     held: list[tuple[Batch, Batch | None]] = []
     examples = size = 0
     for number, clean in enumerate(stream(member.shareable(), member.name)):
         name = f"batch {number} of {member.name}"
         triggered = None if member.trigger is None else apply_trigger(member.trigger, clean, name)
+        if triggered is not None and not (keep := _unmarked(clean, triggered, screen)).all():
+            if not keep.any():
+                continue
+            clean, triggered = clean[keep], triggered[keep]
         digests = clean.digests()
         # Copies of an example share a fold, so none is both fitted and held out.
         folds = digests % (FOLDS + 1)
@@ -47,9 +64,9 @@ def read_pairs(member: Member) -> Iterator[Pairs]:
     member.memory["held out"] = _merged(held)
 
 
-def held_out(member: Member) -> list[tuple[Batch, Batch | None]]:
+def held_out(member: Member, screen: nn.Module | None = None) -> list[tuple[Batch, Batch | None]]:
     if "held out" not in member.memory:
-        for _ in read_pairs(member):
+        for _ in read_pairs(member, screen):
             pass
     return member.memory["held out"]
 

@@ -12,6 +12,7 @@ from fastforget.instant.survey import Layer
 
 _RIDGES = torch.logspace(-4, 2, 7, dtype=torch.float64)  # times the mean variance
 _MOST_RANK = 64
+CLEARLY_APART = 2.3  # the separation at which a gate errs on about 1% of each kind
 
 
 def halves(pairs: Moments) -> tuple[slice, slice]:
@@ -144,8 +145,19 @@ def plain_restore(layer: Layer, most_rank: int = _MOST_RANK) -> Edit:
 
 def gated_restore(layer: Layer, gate: Gate) -> Edit:
     # Where the two kinds overlap, clean inputs will pass the gate too, and the map must spare them.
-    clean_weight = 2.0 if gate.separation < 2.3 else 0.1
+    clean_weight = 2.0 if gate.separation < CLEARLY_APART else 0.1
     # Midway between well-separated kinds, the gate would miss a fainter form of the trigger.
     deviations = min(max(gate.separation, 1.6), 4.0)
     found = fit_map(layer.rows, clean_weight, _MOST_RANK)
     return as_edit(layer, found, (gate.center, gate.scaled(deviations)))
+
+
+def midway_gate(layer: Layer) -> Edit:
+    """An edit that changes nothing, with a gate halfway between the clean and triggered means."""
+    gate = fit_gate(layer.pooled)
+    zero = torch.zeros_like(gate.center)
+    return as_edit(
+        layer,
+        AffineMap(zero[:, None], zero[:, None], zero, zero),
+        (gate.center, 2 * gate.direction),
+    )

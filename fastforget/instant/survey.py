@@ -1,5 +1,6 @@
 """The one pass over the data: moments of paired features at a few layers, by fold."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from fastforget.core.sites import Change, Site, as_positions, tapped
 from fastforget.core.sources import labels_of
 from fastforget.evidence.tally import Tally, count
 from fastforget.instant.pairs import FOLDS, Pairs, read_pairs
+from fastforget.instant.repairs import Repair, repaired
 from fastforget.ops.operator import working_dtype
 
 _POSITIONS = 64  # read from each example's feature map or token sequence
@@ -95,13 +97,14 @@ class _Reader:
 class SurveyRequest:
     layer: str = "auto"  # a layer's name, "auto" for a few layers, or "" for the head alone
     subspace: bool = True  # whether a wide head may be read in a subspace
+    screen: Sequence[Repair] = ()  # gates whose flagged examples are left out
 
     @torch.no_grad()
     def answer(self, model: nn.Module, member: Member) -> Summary:
         readers: list[_Reader] = []
         tallies: Summary = {}
         distinct: set[int] = set()
-        for pairs in read_pairs(member):
+        for pairs in read_pairs(member, repaired(model, self.screen) if self.screen else None):
             readers = readers or self._readers(model, pairs.clean)
             reads, logits = [], []
             for batch in (pairs.clean, pairs.triggered):
@@ -169,7 +172,9 @@ class Survey:
 
     def __post_init__(self) -> None:
         if "flips" not in self.summary:
-            raise ValueError("data is empty, or no client has enough of it to share a summary")
+            raise ValueError(
+                "data is empty, the trigger changes none of it, or no client has enough to share"
+            )
 
     @property
     def flips(self) -> Tally:

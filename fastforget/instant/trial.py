@@ -21,12 +21,13 @@ KINDS = ("clean", "triggered")
 @dataclass(frozen=True)
 class TrialRequest:
     candidates: Sequence[Sequence[Repair]]
+    screen: Sequence[Repair] = ()
 
     @torch.no_grad()
     def answer(self, model: nn.Module, member: Member) -> Summary:
         models = {str(i): repaired(model, repairs) for i, repairs in enumerate(self.candidates)}
         total: Summary = {}
-        for pair in held_out(member):
+        for pair in held_out(member, repaired(model, self.screen) if self.screen else None):
             wanted = logits_of(model, pair[0].inputs)
             labels = wanted.argmax(1) if pair[0].labels is None else pair[0].labels
             found = {"unlabelled": torch.tensor(int(pair[0].labels is None))}

@@ -10,7 +10,8 @@ from torch import nn
 
 from fastforget.core.progress import progress_bar
 from fastforget.core.sources import Data, examples
-from fastforget.evidence.report import GAP_METRICS, Report, plain_text, printable
+from fastforget.core.text import plain_text, printable
+from fastforget.evidence.report import GAP_METRICS, Report
 from fastforget.jobs.audit import audit
 from fastforget.result import Result, UnlearningFailed
 

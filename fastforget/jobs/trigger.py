@@ -68,7 +68,9 @@ def remove_known(
     model: nn.Module, cohort: Cohort, method: Any, layer: str, federated: bool = False
 ) -> Result:
     settings, strict = choose_method(method, METHODS | RIVALS), method == "auto"
-    rounds, sent = cohort.rounds, cohort.bytes
+    if federated and strict and layer != "auto":
+        settings = Restore(check=False)  # with nothing to choose, one exchange is enough
+    rounds, sent, absences = cohort.rounds, cohort.bytes, len(cohort.absences)
     if isinstance(settings, Restore | InstantForget):
         result = run(
             model, lambda m: _finish(m, *settings(m, cohort, layer, strict)), strict=strict
@@ -84,6 +86,9 @@ def remove_known(
         )
         result = unlearn(Task(model, cohort, target), settings, "Trigger removal")[0]
     if federated:
+        result.report.notes += [
+            x for x in cohort.absences[absences:] if x not in result.report.notes
+        ]
         result.report.facts |= {"rounds": cohort.rounds - rounds, "bytes": cohort.bytes - sent}
     return result
 

@@ -42,7 +42,7 @@ def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
     def work(original: nn.Module) -> tuple[nn.Module, Report]:
         report = Report(title, facts={"method": name_of(settings, named)})
         own = dataclasses.replace(task, model=original)
-        rounds, sent = task.cohort.rounds, task.cohort.bytes
+        rounds, sent, absences = task.cohort.rounds, task.cohort.bytes, len(task.cohort.absences)
         if task.target.columns:
             erasure, values = fit_erasure(
                 own, settings if isinstance(settings, Impute) else None, report
@@ -59,6 +59,7 @@ def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
             elif not isinstance(settings, Protected):
                 _check(own, model, report)
             model = _in_form_of(original, model)
+        report.notes += task.cohort.absences[absences:]
         if task.past is not None:
             report.facts |= {
                 "rounds": task.cohort.rounds - rounds,

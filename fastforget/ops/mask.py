@@ -50,7 +50,7 @@ class SaliencyMask:
     """One bit a weight. Each tensor starts on a new 32-bit word, in its own memory order."""
 
     bits: Tensor
-    shapes: Sequence[torch.Size | None]  # None where there was no gradient
+    shapes: Sequence[tuple[int, ...] | None]  # None where there was no gradient
     orders: Sequence[Order]
 
     def __len__(self) -> int:
@@ -64,17 +64,17 @@ class SaliencyMask:
         """The share of the weights with a gradient that the mask keeps."""
         ones = torch.tensor([byte.bit_count() for byte in range(256)])
         kept = int(self.bits.bincount(minlength=256).cpu() @ ones)
-        return kept / max(1, sum(shape.numel() for shape in self.shapes if shape is not None))
+        return kept / max(1, sum(math.prod(shape) for shape in self.shapes if shape is not None))
 
     def unpack(self) -> list[Tensor | None]:
         """A bool tensor for each gradient, and None where there was none."""
         powers = 1 << torch.arange(8, dtype=torch.uint8, device=self.bits.device)
-        counts = [0 if shape is None else shape.numel() for shape in self.shapes]
+        counts = [0 if shape is None else math.prod(shape) for shape in self.shapes]
         parts = (
             (self.bits[:, None] & powers).bool().flatten().split([8 * _bytes(n) for n in counts])
         )
         return [
-            None if shape is None else from_flat(part[: shape.numel()], shape, order)
+            None if shape is None else from_flat(part[: math.prod(shape)], shape, order)
             for part, shape, order in zip(parts, self.shapes, self.orders, strict=True)
         ]
 

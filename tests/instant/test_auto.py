@@ -120,6 +120,13 @@ def test_bfloat16_weights(backdoor, fashion):
     assert scores(result.model, fashion.test.take(slice(400)), backdoor.trigger).attack < 8
 
 
+@pytest.mark.parametrize("attack", ["backdoor", "blended"])
+def test_calibration_data_that_is_itself_poisoned(request, fashion, attack):
+    model, trigger = request.getfixturevalue(attack)
+    result = ff.remove_trigger(model, training.poison(*fashion.calibration, trigger), trigger)
+    assert_backdoor_removed(model, result.model, fashion.test, trigger)
+
+
 def test_the_gate_is_a_detector(backdoor, fashion, gated):
     assert percent(ff.detect(gated.model, fashion.test).flagged) < 3
     assert percent(ff.detect(gated.model, backdoor.trigger(fashion.test.inputs)).flagged) > 97

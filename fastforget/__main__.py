@@ -1,0 +1,3 @@
+from fastforget.cli import app
+
+app(prog_name="fastforget")

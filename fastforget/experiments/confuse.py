@@ -1,0 +1,186 @@
+"""CONFUSE's Figures 2 to 4 and Table II."""
+
+import functools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+import fastforget as ff
+from fastforget import baselines
+from fastforget.experiments import training
+from fastforget.experiments.datasets import ADULT_SEX, Labelled
+from fastforget.experiments.study import Row, Scale, Study, backdoor_figures, backdoor_score
+
+DATASETS = ("mnist", "cifar10", "adult")
+SEEDS = {"default": 1, "paper": 5}
+CLIENTS, ATTACKERS, TRIGGER = 20, 2, training.checkerboard(3)
+_MODELS = {"mnist": "lenet5", "cifar10": "resnet18", "adult": "mlp"}
+
+
+def scale(name: str, dataset: str) -> Scale:
+    if name == "paper":  # which gives the rounds, but no recipe
+        return Scale(
+            None, None, 50 if dataset == "adult" else 100, {"lr": 0.02}, 4000, repair_rounds=10
+        )
+    return {
+        "mnist": Scale(20_000, None, 12, {"lr": 0.05}, 2000, attack_rounds=8),
+        "cifar10": Scale(
+            3000,
+            1500,
+            1,
+            {"lr": 0.01, "batch_size": 50},
+            attack_rounds=6,
+            warm_start=15_000,
+            repair_rounds=1,
+        ),
+        "adult": Scale(None, None, 10, {"lr": 0.02}),
+    }[dataset]
+
+
+def _clients(train: Labelled) -> list[Labelled]:
+    return [train.take(part) for part in ff.partition.iid(len(train.labels), CLIENTS)]
+
+
+def _methods(study: Study, fed: ff.Federation, start: nn.Module) -> dict[str, Sequence[Any]]:
+    rounds, local = study.scale.repair_rounds, partial(ff.Sgd, momentum=0.0, batch_size=64)
+    rates = (0.01, 0.1) if study.dataset != "cifar10" or rounds > 1 else (0.03,)
+    return {
+        "retrain": [baselines.Retrain(start=start)],
+        "Goldfish": [baselines.Goldfish(-(-fed.rounds // 2), fed.recipe, start=start)],
+        "PGD": [baselines.PGD(rounds=rounds)],
+        "CONFUSE": [ff.Confuse(local=local(lr=lr)) for lr in rates],
+        "fastforget": ["auto"],
+    }
+
+
+def _backdoor(study: Study) -> None:
+    train, validation, test = study.load(resnet=False)
+    clients, attackers = _clients(train), list(range(ATTACKERS))
+    clients[:ATTACKERS] = [
+        training.with_triggered_copies(own, TRIGGER) for own in clients[:ATTACKERS]
+    ]
+    start = study.first_model(_MODELS[study.dataset], train.inputs[0])
+    fed = study.federation("poisoned", start, clients, attackers)
+    study.plant(fed, [len(client.labels) for client in clients], ATTACKERS, TRIGGER, validation)
+
+    def measure(settings: Sequence[Any]) -> Row:
+        score = backdoor_score(validation, TRIGGER)
+        model, cost = study.run(
+            lambda m: fed.fork().forget(clients=attackers, method=m), settings, score
+        )
+        return backdoor_figures(model, test, TRIGGER) | cost
+
+    study.record("figures 2 and 3", "original", lambda: backdoor_figures(fed.model, test, TRIGGER))
+    for name, settings in _methods(study, fed, start).items():
+        study.record("figures 2 and 3", name, partial(measure, settings))
+
+
+def _membership(study: Study) -> None:
+    """A model leaks when it overfits, so the default scale trains long on few examples."""
+    small, kind = study.scale.examples is not None, _MODELS[study.dataset]
+    recipe = (
+        {"lr": 0.02, "epochs": 2, "batch_size": 25}
+        if kind == "resnet18"
+        else {"lr": 0.05, "epochs": 5}
+    )
+    own = Scale(1000, 1000, 6 if kind == "resnet18" else 60, recipe, 1500) if small else study.scale
+    train, validation, test = study.load(False, own)
+    if (
+        small and kind == "lenet5"
+    ):  # LeNet-5 generalises too well to leak unless some labels are wrong
+        generator = torch.Generator().manual_seed(study.seed)
+        for _, labels in (train, validation, test):
+            labels[::4] = torch.randint(10, labels[::4].shape, generator=generator)
+    clients, leaving = _clients(train), [0, 1, 2, 3]
+    start = study.first_model(kind, train.inputs[0])
+    fed = study.federation("overfitted", start, clients, leaving, own)
+    forget, retain = (
+        Labelled(*map(torch.cat, zip(*part, strict=True))) for part in (clients[:4], clients[4:])
+    )
+    holdout, pool = validation.take(slice(500)), validation.take(slice(500, None))
+
+    def fit_shadow(data: Dataset[Any]) -> nn.Module:
+        inputs, labels = torch.utils.data.default_collate(list(data))  # type: ignore[call-overload]
+        epochs = 6 if kind == "resnet18" else 60
+        return training.train(
+            study.model(kind, inputs[0]), inputs, labels, epochs=epochs, lr=0.03, batch_size=50
+        )
+
+    shadows = functools.cache(
+        lambda: ff.train_shadows(fit_shadow, pool, 1 if small and kind == "resnet18" else 4)
+    )
+
+    def figures(model: nn.Module) -> Row:
+        report = ff.audit(model, test, forget=forget, retain=retain, shadows=shadows())
+        names = (
+            "clean accuracy",
+            "forget accuracy",
+            "loss attack accuracy",
+            "shadow attack accuracy",
+            "loss attack AUC",
+        )
+        return {name: report.value(name) for name in names}
+
+    def job(method: Any) -> ff.Result:
+        if isinstance(method, baselines.PGD):  # which forgets only whole clients
+            return fed.fork().forget(clients=leaving, holdout=holdout, method=method)
+        samples = {index: range(len(clients[index].labels)) for index in leaving}
+        return fed.fork().forget(samples=samples, holdout=holdout, method=method)
+
+    def score(model: nn.Module) -> float:
+        report = ff.audit(model, holdout, forget=forget)
+        return abs(report.value("loss attack AUC") - 50) - report.value("clean accuracy")
+
+    def measure(settings: Sequence[Any]) -> Row:
+        model, cost = study.run(job, settings, score)
+        return figures(model) | cost
+
+    study.record("figure 4", "original", lambda: figures(fed.model))
+    for name, settings in _methods(study, fed, start).items():
+        study.record("figure 4", name, partial(measure, settings))
+
+
+def _bias(study: Study) -> None:
+    train, validation, test = study.load(resnet=False)
+    start = study.first_model("mlp", train.inputs[0])
+    fed = study.federation("trained", start, _clients(train), ())
+
+    def figures(model: nn.Module) -> Row:
+        report = ff.audit(model, test, columns=ADULT_SEX)
+        rates = {
+            f"{rate} {name}": report.value(f"{rate}, feature = {value}")
+            for rate in ("TPR", "FPR")
+            for name, value in (("male", 1), ("female", 0))
+        }
+        names = (
+            "clean accuracy",
+            "predictions that flip with the feature",
+            "probe AUC, last features",
+        )
+        return rates | {name: report.value(name) for name in names}
+
+    def score(model: nn.Module) -> float:
+        report = ff.audit(model, validation, columns=ADULT_SEX)
+        return report.value("predictions that flip with the feature") - report.value(
+            "clean accuracy"
+        )
+
+    def measure(settings: Sequence[Any]) -> Row:
+        model, cost = study.run(
+            lambda m: fed.fork().forget(columns=[ADULT_SEX], method=m), settings, score
+        )
+        return figures(model) | cost
+
+    study.record("table II", "original", lambda: figures(fed.model))
+    methods = _methods(study, fed, start) | {"fastforget, LEACE": ["leace"]}
+    for name in ("retrain", "CONFUSE", "fastforget", "fastforget, LEACE"):
+        study.record("table II", name, partial(measure, methods[name]))
+
+
+def run(study: Study) -> None:
+    for part in (_bias,) if study.dataset == "adult" else (_backdoor, _membership):
+        part(study)

@@ -1,0 +1,96 @@
+"""InstantForget's Table 1, the ablation of Table 2, and Figure 4."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import fastforget as ff
+from fastforget import baselines
+from fastforget.experiments.datasets import IMAGE_SETS, Labelled
+from fastforget.experiments.study import Job, Row, Scale, Study, backdoor_figures, backdoor_score
+from fastforget.experiments.training import poison, with_triggered_copies
+
+DATASETS = tuple(IMAGE_SETS)
+SEEDS = {"default": 1, "paper": 5}
+CLIENTS, TRIGGER = 10, ff.triggers.Patch(5)
+
+
+def scale(name: str, dataset: str) -> Scale:
+    if name == "paper":  # the epochs, momentum and participation are those of Ferrari, its source
+        recipe = {"lr": 1e-4, "momentum": 0.5, "batch_size": 128, "epochs": 5, "participation": 0.4}
+        return Scale(None, None, 200, recipe, held_out=1500, repair_rounds=10)
+    warm_start = 15_000 if dataset.startswith("cifar") else 6000
+    recipe = {"lr": 0.01, "batch_size": 50}
+    return Scale(2000, 1500, 1, recipe, attack_rounds=6, warm_start=warm_start, repair_rounds=1)
+
+
+def _poisoned(
+    study: Study, train: Labelled, validation: Labelled, share: float
+) -> tuple[ff.Federation, Labelled]:
+    """A federation whose first client poisons this share of its data, and that client's data."""
+    clients = [train.take(part) for part in ff.partition.iid(len(train.labels), CLIENTS)]
+    if study.scale.attack_rounds:
+        clients[0] = with_triggered_copies(clients[0], TRIGGER, share)
+    else:
+        clients[0] = Labelled(*poison(*clients[0], TRIGGER, share=share))
+    fed = study.federation(
+        f"poisoned {share:.0%}", study.first_model("resnet18", train.inputs[0]), clients, [0]
+    )
+    study.plant(fed, [len(client.labels) for client in clients], 1, TRIGGER, validation)
+    return fed, clients[0]
+
+
+def run(study: Study) -> None:
+    train, validation, test = study.load(resnet=True)
+    fed, _ = _poisoned(study, train, validation, 1.0)
+    score, rounds = backdoor_score(validation, TRIGGER), study.scale.repair_rounds
+
+    def measure(job: Job, settings: Sequence[Any]) -> Row:
+        model, cost = study.run(job, settings, score)
+        return backdoor_figures(model, test, TRIGGER) | cost
+
+    def leave(method: Any) -> ff.Result:
+        return fed.fork().forget(clients=[0], method=method)
+
+    def edit(method: Any, source: ff.Federation = fed) -> ff.Result:
+        return ff.remove_trigger(source.model, validation.inputs[:-400], TRIGGER, method=method)
+
+    full = [ff.InstantForget(rank, perturbation="patch_swap", samples=4) for rank in (1, 4)]
+    mask = TRIGGER.mask(train.inputs[:1])
+    study.record("table 1", "original", lambda: backdoor_figures(fed.model, test, TRIGGER))
+    for name, job, settings in [
+        (
+            "retrain",
+            leave,
+            [baselines.Retrain(start=study.first_model("resnet18", train.inputs[0]))],
+        ),
+        ("fine-tune", leave, [baselines.FineTune(rounds)]),
+        ("FedCDP", leave, [baselines.FedCDP(0.05, rounds)]),
+        ("FedRecovery", leave, [baselines.FedRecovery(scale=s) for s in (1, 3)]),
+        (
+            "Ferrari",
+            leave,
+            [baselines.Ferrari(lr, 20 if rounds > 1 else 4, mask=mask) for lr in (1e-5, 1e-4)],
+        ),
+        ("InstantForget", edit, full),
+        ("fastforget", edit, [ff.Restore()]),
+    ]:
+        study.record("table 1", name, partial(measure, job, settings))
+    for name, stages in [("Stage I", "projection"), ("Stage II", "smoothing")]:
+        settings = [
+            replace(method, stages=stages) for method in (full if name == "Stage I" else full[:1])
+        ]
+        study.record("table 2", name, partial(measure, edit, settings))
+
+    if study.dataset == "mnist" or not study.scale.attack_rounds:
+        for share in (0.25, 0.5, 1.0):
+            other = fed if share == 1 else _poisoned(study, train, validation, share)[0]
+            experiment = f"figure 4, {share:.0%} poisoned"
+            study.record(
+                experiment, "original", partial(backdoor_figures, other.model, test, TRIGGER)
+            )
+            for name, settings in [("InstantForget", full), ("fastforget", [ff.Restore()])]:
+                study.record(
+                    experiment, name, partial(measure, partial(edit, source=other), settings)
+                )

@@ -1,0 +1,159 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fastforget as ff
+from fastforget.confuse.protection import _patches
+from fastforget.core.edited import edits_of
+from fastforget.experiments import training
+from tests.measures import accuracy, assert_backdoor_removed, predict, snapshot
+
+
+def test_memorised_samples_end_up_as_if_never_seen(memorised):
+    model, retrained, forget, retain, holdout, test = memorised
+    before = snapshot(model)
+    result = ff.forget(model, forget, retain, holdout=holdout)
+    assert snapshot(model) == before
+    assert accuracy(model, forget) > 99 > 80 > accuracy(retrained, forget)
+    assert accuracy(result.model, forget) == pytest.approx(accuracy(retrained, forget), abs=8)
+    assert accuracy(result.model, retain) > 98
+    assert accuracy(result.model, test) > accuracy(model, test) - 2
+    assert result.report.verdict == "passed"
+
+
+def test_a_handful_of_samples_and_two_requests_in_a_row(memorised):
+    model, _, forget, retain, holdout, _ = memorised
+    first = ff.forget(model, forget.take(slice(15)), retain, holdout=holdout)
+    second = ff.forget(first.model, forget.take(slice(15, None)), retain, holdout=holdout)
+    assert accuracy(first.model, forget.take(slice(15))) < 90
+    assert accuracy(second.model, forget) < 85
+
+
+def test_without_holdout_it_asks_for_one(memorised):
+    with pytest.raises(ValueError, match="pass holdout"):
+        ff.forget(memorised.model, memorised.forget, memorised.retain)
+
+
+def test_poisoned_samples_need_no_holdout(backdoor, fashion):
+    data = type(fashion.train)(*training.poison(*fashion.train, backdoor.trigger))
+    result = ff.forget(backdoor.model, data.take(slice(400)), data.take(slice(400, None)))
+    assert_backdoor_removed(backdoor.model, result.model, fashion.test, backdoor.trigger)
+
+
+@pytest.mark.parametrize("classes", [3, [0, 9]])
+def test_a_class_goes_and_the_others_stay(clean_model, fashion, classes):
+    result = ff.forget_class(clean_model, fashion.train, classes)
+    gone = torch.isin(fashion.test.labels, torch.tensor(classes))
+    own, others = fashion.test.take(gone), fashion.test.take(~gone)
+    assert accuracy(clean_model, own) > 70 and accuracy(result.model, own) <= 1
+    assert accuracy(result.model, others) > accuracy(clean_model, others) - 0.5
+    assert result.report.facts["kind"] == "changes the weights"
+
+
+def test_dtype_and_frozen_flags_are_kept(memorised):
+    model = copy.deepcopy(memorised.model).bfloat16().requires_grad_(False)
+    with torch.inference_mode():
+        result = ff.forget_class(model, memorised.retain, 1)
+    assert {(p.dtype, p.requires_grad) for p in result.model.parameters()} == {
+        (torch.bfloat16, False)
+    }
+    assert (predict(result.model, memorised.test.inputs) == 1).float().mean() < 0.01
+
+
+def changed(model, x, column):
+    other = x.clone()
+    other[:, column] = 1 - x[:, column]
+    return not torch.equal(model(x), model(other))
+
+
+@pytest.mark.parametrize("method", ["auto", "leace"])
+def test_a_column_is_ignored_exactly_by_plain_weights(tabular, method):
+    model, train, test = tabular
+    result = ff.forget_feature(model, train.inputs, 0, method=method)
+    assert changed(model, test.inputs, 0) and not changed(result.model, test.inputs, 0)
+    assert not edits_of(result.model)
+    report = ff.audit(result, test, original=model, columns=0)
+    probe = report.value("probe AUC, last features")
+    if method == "auto":
+        assert report.value("clean accuracy") > report.value("clean accuracy", "original") - 1.5
+        assert probe > 80 and report.value("probe AUC, other columns") > 80
+    else:
+        assert probe < 65
+
+
+def test_a_second_column_does_not_bring_the_first_back(tabular):
+    model, train, test = tabular
+    both = ff.forget_feature(ff.forget_feature(model, train, 0).model, train, 1).model
+    assert not changed(both, test.inputs, 0) and not changed(both, test.inputs, 1)
+
+
+def test_a_model_that_normalises_its_inputs_gets_an_attached_edit(tabular):
+    _, train, test = tabular
+    model = training.train(nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 2)), *train, epochs=1)
+    result = ff.forget_feature(model, train, [0])
+    assert edits_of(result.model) and not changed(result.model, test.inputs, 0)
+
+
+def test_half_of_a_one_hot_pair_is_refused(tabular):
+    x = torch.cat([tabular[1].inputs[:, :5], 1 - tabular[1].inputs[:, :1]], 1)
+    with pytest.raises(ValueError, match="one-hot"):
+        ff.forget_feature(tabular[0], x, 0)
+
+
+def test_confuse_as_printed_masks_nothing_and_the_top_rule_keeps_its_promise(memorised):
+    model, _, forget, retain, _, _ = memorised
+    printed = ff.forget(model, forget, retain, method="confuse")
+    assert printed.report.facts["mask density"] == 1
+    assert printed.report.value("forget accuracy") < printed.report.value(
+        "forget accuracy", "original"
+    )
+    top = ff.forget(model, forget, retain, method=ff.Confuse(rounds=1, rule="top", keep=0.1))
+    moved = torch.cat(
+        [
+            (a != b).flatten()
+            for a, b in zip(model.parameters(), top.model.parameters(), strict=True)
+        ]
+    )
+    assert 0.09 < moved.float().mean() <= 0.1001
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(3, 4, (3, 2), stride=2, padding=1, dilation=(1, 2)),
+        nn.Conv1d(3, 4, 3, padding="same"),
+    ],
+)
+def test_patches_are_what_a_convolution_reads(layer):
+    x = torch.randn(2, 3, *[9] * len(layer.kernel_size))
+    rows = _patches(layer, x).flatten(1 + len(layer.kernel_size))
+    torch.testing.assert_close(
+        (rows @ layer.weight.flatten(1).T + layer.bias).movedim(-1, 1), layer(x)
+    )
+
+
+def test_bad_requests_are_named(memorised, gated, fashion):
+    model, _, forget, retain, _, _ = memorised
+    for call, error, message in [
+        (lambda: ff.forget(model, forget.take(slice(0)), retain), ValueError, "forget is empty"),
+        (lambda: ff.forget(model, forget, []), ValueError, "retain is empty"),
+        (lambda: ff.forget(model, forget.inputs, retain), ValueError, "forget needs labels"),
+        (
+            lambda: ff.forget(model, forget, (retain.inputs, retain.labels + 1)),
+            ValueError,
+            "the label 4",
+        ),
+        (lambda: ff.forget(model, (forget.inputs / 0, forget.labels), retain), ValueError, "NaN"),
+        (lambda: ff.forget_class(model, retain, 4), ValueError, "classes holds 4"),
+        (lambda: ff.forget_class(model, retain, []), ValueError, "nothing to forget"),
+        (lambda: ff.forget_class(model, retain, range(4)), ValueError, "no example other than"),
+        (lambda: ff.forget_class(model, retain, "cat"), TypeError, "integer"),
+        (lambda: ff.forget_feature(model, retain, 40), ValueError, "columns holds 40"),
+        (lambda: ff.forget_feature(model, retain, range(40)), ValueError, "nothing is left"),
+        (lambda: ff.forget_feature(gated.model, fashion.test, 0), ValueError, "table"),
+        (lambda: ff.forget_class(gated.model, fashion.test, 0), ValueError, "remove_edits"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
