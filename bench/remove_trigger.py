@@ -31,24 +31,19 @@ def quality(model: nn.Module, test: Labelled, triggered: Tensor) -> Row:
     return {name: 100 * hit.float().mean().item() for name, hit in hits.items()}
 
 
-def attempt(*arguments: object, **keywords: object) -> ff.Result:
-    try:
-        return ff.remove_trigger(*arguments, **keywords)
-    except ff.UnlearningFailed as failure:
-        return failure.result
-
-
-def measure(dataset: str, name: str, split: str) -> list[Row]:
+def measure(dataset: str, name: str) -> list[Row]:
     data, trigger = zoo.splits(dataset), zoo.TRIGGERS[name]
     model, images = zoo.backdoored(dataset, name), data.validation.inputs[:CALIBRATION]
     suspects = trigger(data.validation.inputs[CALIBRATION : CALIBRATION + 50])
-    test = data.test if split == "test" else data.validation.take(slice(CALIBRATION + 50, None))
+    test = data.test
     triggered, both = trigger(test.inputs), torch.cat([images, trigger(images)])
     jobs = {
-        "auto": lambda: attempt(model, images, trigger),
-        "instantforget": lambda: attempt(model, images, trigger, method="instantforget"),
-        "50 suspects": lambda: attempt(model, images, suspects=suspects),
-        "clean only": lambda: attempt(model, images),
+        "auto": lambda: zoo.attempt(ff.remove_trigger, model, images, trigger),
+        "instantforget": lambda: zoo.attempt(
+            ff.remove_trigger, model, images, trigger, method="instantforget"
+        ),
+        "50 suspects": lambda: zoo.attempt(ff.remove_trigger, model, images, suspects=suspects),
+        "clean only": lambda: zoo.attempt(ff.remove_trigger, model, images),
     }
     seconds = race(jobs | {"forward": lambda: predict(model, both)}, rounds=3)
     case = {"dataset": dataset, "trigger": name}
@@ -69,10 +64,6 @@ def measure(dataset: str, name: str, split: str) -> list[Row]:
     return rows
 
 
-def main(split: str = "test") -> None:
+def main() -> None:
     cases = [(dataset, name) for dataset in zoo.EPOCHS for name in zoo.TRIGGERS]
-    record("remove_trigger", [row for case in cases for row in measure(*case, split)])
-
-
-if __name__ == "__main__":
-    main()
+    record("remove_trigger", [row for case in cases for row in measure(*case)])

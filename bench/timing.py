@@ -1,11 +1,14 @@
 """The one way that benchmarks take a time, and the one way that they record it."""
 
 import csv
+import itertools
+import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -13,8 +16,8 @@ from rich.table import Table
 
 from fastforget.ops.native import native
 
-RESULTS = Path(__file__).parent / "results"
-Row = dict[str, object]
+RESULTS = Path(os.environ.get("FASTFORGET_RESULTS", Path(__file__).with_name("results.csv")))
+Row = dict[str, Any]
 
 
 def _clock() -> float:
@@ -34,6 +37,7 @@ def race(calls: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str
     """Median seconds a call. Entrants take turns, so that a slow spell hits them all."""
     repeats = {}
     for name, call in calls.items():
+        call()
         call()
         repeats[name] = max(1, int(0.02 / once(call)[1]))
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -60,20 +64,52 @@ def machine() -> Row:
     }
 
 
-def record(name: str, rows: Sequence[Row]) -> None:
-    """Print the rows, and write them to bench/results with the hardware and versions."""
+def cpu_seconds(call: Callable[[], Any]) -> tuple[Any, float]:
+    """For jobs too long to repeat: processor time, which other load on the machine leaves alone."""
+    start = time.process_time()
+    result = call()
+    return result, time.process_time() - start
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that torch's allocator holds for the call at once."""
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(sizes, initial=0))
+
+
+def recorded() -> list[dict[str, str]]:
+    if not RESULTS.exists():
+        return []
+    with RESULTS.open(newline="") as file:
+        return [{key: value for key, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def record(suite: str, rows: Sequence[Row]) -> None:
+    """Print the rows, and put them in results.csv, with the hardware, in place of the suite's last."""
     rows = [
-        {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in r.items()} for r in rows
+        {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
+        for row in rows
     ]
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    table = Table(*columns, title=name, box=None)
+    table = Table(*dict.fromkeys(key for row in rows for key in row), title=suite, box=None)
     for row in rows:
-        table.add_row(*(str(row.get(column, "")) for column in columns))
-    Console(width=220).print(table)
-    RESULTS.mkdir(exist_ok=True)
-    with (RESULTS / f"{name}.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(
-            file, list(dict.fromkeys([*columns, *machine()])), lineterminator="\n"
-        )
+        table.add_row(*(str(row.get(column.header, "")) for column in table.columns))
+    Console(width=240).print(table)
+    kept = [row for row in recorded() if row["suite"] != suite]
+    everything = sorted(
+        [*kept, *({"suite": suite} | machine() | row for row in rows)], key=lambda row: row["suite"]
+    )
+    with RESULTS.open("w", newline="") as file:
+        columns = dict.fromkeys(["suite", *machine(), *(key for row in everything for key in row)])
+        writer = csv.DictWriter(file, list(columns), lineterminator="\n")
         writer.writeheader()
-        writer.writerows(machine() | row for row in rows)
+        writer.writerows(everything)

@@ -118,6 +118,11 @@ def refolded(model: nn.Module, erasure: Edit | None) -> nn.Module:
     return private_copy(model if erasure is None or edits_of(model) else erasing(model, erasure))
 
 
+def blanking(erasure: Edit, count: int) -> Edit:
+    """The first step of an erasure of `count` columns alone, which sets them to 0."""
+    return Edit(erasure.A[:, :count], erasure.B[:, :count], erasure.A[:, 0] * 0)
+
+
 def fit_erasure(task: Task, method: Impute | None, report: Report) -> tuple[Edit, Tensor]:
     """The erasure, and values of the columns with which to test it."""
     total = task.total(input_moments, task.model)
@@ -156,7 +161,7 @@ def measure_columns(
     columns: Sequence[int],
     values: Tensor,
 ) -> Summary:
-    after = moved(model, update) if erasure is None else erasing(model, erasure)
+    after = moved(model, update) if erasure is None else erasing(moved(model, update), erasure)
     parts = []
     for batch in shares.shareable(shares.member.kept(), 10_000).batches():
         x = table_of(batch, shares.member.name)

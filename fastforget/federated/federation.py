@@ -101,6 +101,8 @@ class Federation:
         self._state = dataclasses.replace(state, triggers=len(triggers))
         self._published: nn.Module | None = None
         self._enrol(state)
+        if checkpoint is not None and not (Path(checkpoint) / MANIFEST).exists():
+            self._commit(self._state)  # a bad folder fails now, and not after the first round
 
     @property
     def model(self) -> nn.Module:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from fastforget.baselines import RIVALS
-from fastforget.confuse.columns import Impute, Leace, check_columns, erasing, fit_erasure
+from fastforget.baselines import RIVALS, Retrain
+from fastforget.confuse.columns import Impute, Leace, blanking, check_columns, erasing, fit_erasure
 from fastforget.confuse.judging import fill_report, judge
 from fastforget.confuse.paper import Confuse
 from fastforget.confuse.protected import Protected
@@ -54,11 +54,19 @@ def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
         else:
             own.model = _trainable_copy(original)
             model = settings(own, report)
+            # A model retrained on blank columns must see them blank from now on too.
+            blank = (
+                blanking(erasure, len(task.target.columns))
+                if task.target.columns and isinstance(settings, Retrain)
+                else None
+            )
             if task.target.columns:
-                check_columns(own, report, difference(model, own.model), None, values)
+                check_columns(own, report, difference(model, own.model), blank, values)
             elif not isinstance(settings, Protected):
                 _check(own, model, report)
             model = _in_form_of(original, model)
+            if blank is not None:
+                model, erasures[0] = erasing(model, blank), blank
         report.notes += task.cohort.absences[absences:]
         if task.past is not None:
             report.facts |= {

@@ -1,0 +1,189 @@
+"""What the library adds to the user's own model: time outside it, memory, traffic and import."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+import fastforget as ff
+from bench import zoo
+from bench.timing import Row, once, peak_bytes, race, record
+from fastforget.experiments import models
+
+
+class Stopwatch:
+    """Times a model's forward passes, in any copy of it, and every backward pass."""
+
+    seconds = 0.0
+
+    @classmethod
+    def start(cls, *_: object) -> None:
+        cls.seconds -= once(lambda: None)[1] + time.perf_counter()
+
+    @classmethod
+    def stop(cls, *_: object) -> None:
+        cls.seconds += once(lambda: None)[1] + time.perf_counter()
+
+    @classmethod
+    def share(cls, job: Callable[[], object]) -> tuple[float, float]:
+        """The job's seconds, and the percentage of them inside the model."""
+        engine = torch.autograd._engine_run_backward
+
+        def timed(*arguments: object, **keywords: object) -> object:
+            cls.start()
+            found = engine(*arguments, **keywords)
+            cls.stop()
+            return found
+
+        cls.seconds, torch.autograd._engine_run_backward = 0.0, timed
+        seconds = once(job)[1]
+        torch.autograd._engine_run_backward = engine
+        return seconds, 100 * cls.seconds / seconds
+
+
+def inside_the_model() -> Iterator[Row]:
+    """On an untrained ResNet-18 at 32 pixels, the least work an image that it is used for."""
+    device = torch.get_default_device()
+    torch.set_default_device(None)
+    model = models.resnet18(10).to(device, memory_format=torch.channels_last).eval()
+    model.register_forward_pre_hook(Stopwatch.start)
+    model.register_forward_hook(Stopwatch.stop)
+    x, y, patch = (
+        torch.rand(2000, 3, 32, 32, device=device),
+        torch.arange(2000) % 10,
+        ff.triggers.Patch(),
+    )
+    fed = ff.Federation(
+        model, [(x[i::2], y[i::2]) for i in range(2)], batch_size=128, progress=False
+    )
+    jobs = {
+        "remove_trigger": lambda: ff.remove_trigger(model, x[:1000], patch, method="restore"),
+        "instantforget": lambda: ff.remove_trigger(model, x[:1000], patch, method="instantforget"),
+        "forget_class": lambda: ff.forget_class(
+            model, (x, y), int(model(x[:1]).argmax()), method="protected"
+        ),
+        "audit": lambda: ff.audit(
+            model, (x[:1000], y[:1000]), trigger=patch, forget=(x[1000:], y[1000:])
+        ),
+        "federated round": lambda: fed.train(1),
+    }
+    for name, job in jobs.items():
+        seconds, share = Stopwatch.share(job)
+        yield {"task": f"{name}, ResNet-18", "seconds": seconds, "percent_in_model": share}
+
+
+def streaming() -> Iterator[Row]:
+    model, patch = zoo.backdoored("fashion", "patch"), zoo.TRIGGERS["patch"]
+    images = zoo.splits("fashion").train.inputs
+
+    def job(count: int) -> Callable[[], object]:
+        return lambda: ff.remove_trigger(model, iter(images[:count].split(250)), patch)
+
+    small, large = job(5000), job(50_000)
+    ratios = {
+        "time_ratio": once(large)[1] / once(small)[1],
+        "memory_ratio": peak_bytes(large) / peak_bytes(small),
+    }
+    yield {"task": "remove_trigger, 50,000 against 5,000 images"} | ratios
+
+
+def many_clients() -> Iterator[Row]:
+    model, data = (
+        models.mlp(64, 10, 256),
+        [(torch.randn(64, 64), torch.randint(10, (64,))) for _ in range(1000)],
+    )
+
+    def job(count: int) -> Callable[[], object]:
+        def run() -> None:
+            fed = ff.Federation(model, data[:count], progress=False)
+            fed.train(1)
+            fed.forget(clients=[0], method="protected")
+
+        return run
+
+    job(10)()
+    ratios = {
+        "time_ratio": once(job(1000))[1] / once(job(100))[1],
+        "memory_ratio": peak_bytes(job(1000)) / peak_bytes(job(10)),
+    }
+    yield {
+        "task": "a round and a request, 1,000 clients against 100 (time) and 10 (memory)"
+    } | ratios
+
+
+def traffic() -> Iterator[Row]:
+    """One client leaves and one stays, so each one's bytes can be read off the totals."""
+    from fastforget.core.cohort import size_of
+    from fastforget.experiments import training
+    from fastforget.federated.local import LocalClients
+
+    sent = [0, 0]
+
+    class Metered(LocalClients):
+        def _exchange(self, request, model, who):  # noqa: ANN001, ANN202
+            for index, summary in super()._exchange(request, model, who):
+                sent[index] += size_of([request, model, summary])
+                yield index, summary
+
+    data, patch = zoo.splits("cifar10").train, ff.triggers.Patch()
+    clients = [
+        training.with_triggered_copies(data.take(slice(300)), patch),
+        data.take(slice(300, 900)),
+    ]
+    pooled: list[Tensor] = [torch.cat(parts) for parts in zip(*clients, strict=True)]
+    torch.manual_seed(0)
+    model = zoo.cached(
+        "resnet18-small",
+        models.resnet18(10),
+        lambda m: training.train(m, *pooled, epochs=4, lr=0.02, batch_size=64),
+    )
+    result = zoo.attempt(ff.Federation(model, Metered(clients)).forget, clients=[0])
+    yield {
+        "task": "forgetting a client, ResNet-18",
+        "rounds": result.report.facts["rounds"],
+        "fedavg_rounds_of_bytes": max(sent) / (2 * size_of(model)),
+    }
+
+
+def inference() -> Iterator[Row]:
+    for name in ("patch", "blend"):
+        model, images = zoo.backdoored("cifar10", name), zoo.splits("cifar10").validation.inputs
+        repaired: nn.Module = ff.remove_trigger(model, images[:1000], zoo.TRIGGERS[name]).model
+        for size in (1, 256):
+            x = images[-size:]
+            seconds = race(
+                {"original": lambda m=model, x=x: m(x), "repaired": lambda m=repaired, x=x: m(x)},
+                31,
+            )
+            yield {
+                "task": f"inference, small CNN, {name}, batch {size}",
+                "time_ratio": seconds["repaired"] / seconds["original"],
+            }
+
+
+def importing() -> Iterator[Row]:
+    for name, statement in (
+        ("import", "pass"),
+        ("import and first use", "fastforget.remove_trigger"),
+    ):
+        script = f"import time, torch; t = time.perf_counter(); import fastforget; {statement}; print(time.perf_counter() - t)"
+        yield {
+            "task": name,
+            "seconds": min(
+                float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)
+            ),
+        }
+
+
+@torch.no_grad()
+def main() -> None:
+    on_gpu = torch.get_default_device().type == "cuda"
+    parts = (
+        [inside_the_model]
+        if on_gpu
+        else [inside_the_model, streaming, many_clients, traffic, inference, importing]
+    )
+    record("overheads", [row for part in parts for row in part()])
