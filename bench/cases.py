@@ -77,5 +77,6 @@ def summarise(rows: Sequence[Row], *keys: str) -> None:
     for group, speedups in groups.items():
         print(
             *group,
-            f"geometric mean {statistics.geometric_mean(speedups):.1f}x, least {min(speedups):.2f}x",
+            f"geometric mean {statistics.geometric_mean(speedups):.1f}x,",
+            f"least {min(speedups):.2f}x",
         )

@@ -169,7 +169,10 @@ def importing() -> Iterator[Row]:
         ("import", "pass"),
         ("import and first use", "fastforget.remove_trigger"),
     ):
-        script = f"import time, torch; t = time.perf_counter(); import fastforget; {statement}; print(time.perf_counter() - t)"
+        script = (
+            "import time, torch; t = time.perf_counter(); import fastforget; "
+            f"{statement}; print(time.perf_counter() - t)"
+        )
         yield {
             "task": name,
             "seconds": min(

@@ -1,4 +1,4 @@
-"""The row-wise operators on shapes drawn afresh, in each dtype, thread count and instruction set."""
+"""The row-wise operators on fresh shapes, in each dtype, thread count and instruction set."""
 
 import itertools
 import math

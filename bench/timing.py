@@ -95,7 +95,7 @@ def recorded() -> list[dict[str, str]]:
 
 
 def record(suite: str, rows: Sequence[Row]) -> None:
-    """Print the rows, and put them in results.csv, with the hardware, in place of the suite's last."""
+    """Print the rows, and put them and the hardware in results.csv, replacing the suite's."""
     rows = [
         {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
         for row in rows

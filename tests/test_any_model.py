@@ -66,7 +66,7 @@ def test_a_single_logit_head():
 
 
 def sentences(count):
-    """Words under 25 speak for class 0 and the others for class 1; 1 starts, 0 pads, 50 triggers."""
+    """Words under 25 speak for class 0 and others for class 1; 1 starts, 0 pads, 50 triggers."""
     labels, lengths = torch.arange(count) % 2, torch.randint(6, 13, (count, 1))
     ids = torch.randint(2, 25, (count, 12)) + 24 * (labels[:, None] ^ (torch.rand(count, 12) < 0.1))
     mask = (torch.arange(12) < lengths).long()

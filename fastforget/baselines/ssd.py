@@ -1,4 +1,4 @@
-"""Selective synaptic dampening (Foster et al., 2024): shrink weights that the forget set leans on."""
+"""Selective synaptic dampening (Foster et al., 2024): shrink what the forget set leans on."""
 
 from dataclasses import dataclass
 
@@ -37,7 +37,8 @@ class SSD:
 @on_member
 def importance(model: nn.Module, shares: Shares, batch_size: int) -> Summary:
     """Sums of squared batch gradients."""
-    model, total = private_copy(model), {}
+    model = private_copy(model)
+    total: Summary = {}
     weights = trainable(model)
     for name, data in (("forget", shares.forget), ("retain", shares.retain)):
         for batch in epoch(data, batch_size, shares.generator):

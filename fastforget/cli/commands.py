@@ -29,7 +29,8 @@ TriggerText = Annotated[
     str | None,
     Option(
         "--trigger",
-        help="patch, blend, sinusoid or warp, with settings as in 'patch(size=3)'; word:TEXT; or module:function.",
+        help="patch, blend, sinusoid or warp, with settings as in 'patch(size=3)'; "
+        "word:TEXT; or module:function.",
     ),
 ]
 Method = Annotated[str, Option(help="auto, a paper's method or a rival.")]
@@ -41,7 +42,8 @@ Size = Annotated[
 Normalize = Annotated[
     str | None,
     Option(
-        help="none, imagenet, or MEAN/STD such as 0.5,0.5,0.5/0.2,0.2,0.2. By default the model's own."
+        help="none, imagenet, or MEAN/STD such as 0.5,0.5,0.5/0.2,0.2,0.2. "
+        "By default the model's own."
     ),
 ]
 Device = Annotated[str, Option(help="cpu, cuda or another torch device.")]

@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Table(NamedTuple):
 
 def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
     # Tab-separated text is seldom quoted, and a sentence may well start with a quotation mark.
-    quoting = (
+    quoting: Any = (
         csv.QUOTE_NONE
         if separator == "\t" and not re.search(r'"\t|"\r?$', text[:4096], re.M)
         else csv.QUOTE_MINIMAL

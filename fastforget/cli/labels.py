@@ -26,7 +26,7 @@ def class_numbers(
         if len(wholes) == len(found):
             if wrong := [n for n in wholes.values() if not 0 <= n < classes]:
                 raise ValueError(
-                    f"{where} has the label {wrong[0]}, but the model's classes are 0 to {classes - 1}"
+                    f"{where} has the label {wrong[0]}, but the classes are 0 to {classes - 1}"
                 )
             return torch.tensor([wholes[text] for text in texts]), names
         if names is not None:

@@ -101,7 +101,8 @@ class Reader:
         ]
         if len(found) > 1 or (self.label and not found):
             raise ValueError(
-                f"say with --label which column of {path} has the labels: {', '.join(list(columns)[:30])}"
+                f"say with --label which column of {path} has the labels: "
+                f"{', '.join(list(columns)[:30])}"
             )
         return columns.pop(found[0]) if found else None
 
@@ -116,7 +117,8 @@ class Reader:
         labels = self._pop_labels(arrays, path)
         if len(arrays) != 1 and "input_ids" not in arrays:
             raise ValueError(
-                f"{path} must hold one array of inputs and one of labels; it has {', '.join(arrays)}"
+                f"{path} must hold one array of inputs and one of labels; "
+                f"it has {', '.join(arrays)}"
             )
         x = next(iter(arrays.values()))
         if labels is not None and labels.size != len(x):

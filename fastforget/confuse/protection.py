@@ -91,7 +91,8 @@ def usage(model: nn.Module, data: Examples) -> Summary:
 
         return layers[name].register_forward_hook(record)
 
-    hooks, total = [watch(name) for name in layers], {}
+    hooks = [watch(name) for name in layers]
+    total: Summary = {}
     try:
         for batch in data.batches(128):
             logits = logits_of(model, batch.inputs)
@@ -140,7 +141,7 @@ class Protection:
         ]
 
     def direction(self, loss: Tensor) -> tuple[list[Tensor], float]:
-        """The protected gradient, scaled to move retained predictions by one unit, and its slope."""
+        """The protected gradient, scaled to move retained predictions one unit, and its slope."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         steps = [
             _times(_times(grad.flatten(1).float(), G).T, S).T.reshape(grad.shape)

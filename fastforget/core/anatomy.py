@@ -88,7 +88,8 @@ class Anatomy:
         if not self._usable(site):
             raise ValueError(
                 f"layer {layer!r} must give features with one row an example, once a pass; "
-                f"it gave {self.visits[site]}, shaped {list(self.shapes.get(site, ()))} for 3 examples"
+                f"it gave {self.visits[site]}, shaped {list(self.shapes.get(site, ()))} "
+                "for 3 examples"
             )
         return self._oriented(site)
 

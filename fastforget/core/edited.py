@@ -77,9 +77,9 @@ class Edited(nn.Module):
         self.train(inner.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.seal is not None and not self.training:
-            if not torch.jit.is_tracing():
-                self.seal.check()
+        tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not tracing and self.seal is not None and not self.training:
+            self.seal.check()
         if self.side == "around":
             return self.edit(self.inner, *args, **kwargs)
         if self.side == "output":

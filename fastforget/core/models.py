@@ -62,7 +62,8 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
     )
     if not isinstance(inputs, dict):
         return model(inputs) if isinstance(inputs, Tensor) else model(*inputs)
-    named, takes_others = _keywords(getattr(model, "wrapped_type", type(model)))
+    kind: Any = getattr(model, "wrapped_type", type(model))
+    named, takes_others = _keywords(kind)
     if named & inputs.keys() or (takes_others and not named):
         return model(**{key: x for key, x in inputs.items() if takes_others or key in named})
     return model(*inputs.values()) if len(inputs) == 1 else model(inputs)

@@ -10,7 +10,7 @@ _SHOWN: ContextVar[Any] = ContextVar("progress", default=None)
 
 @contextlib.contextmanager
 def progress_bar(description: str, *, show: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the share of the work that is done; until then the bar pulses."""
+    """Yields a function that takes the share of the work done; until then the bar pulses."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress

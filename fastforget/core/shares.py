@@ -40,7 +40,8 @@ class Target:
             return retain.mapped(lambda batch: self._poisoned(batch, member)), retain
         if chosen and max(chosen) >= len(member.everything()):
             raise ValueError(
-                f"samples holds {max(chosen)}, but {member.name} has {len(member.everything())} examples"
+                f"samples holds {max(chosen)}, "
+                f"but {member.name} has {len(member.everything())} examples"
             )
         return member.everything()[torch.tensor(chosen, dtype=torch.int64)], retain
 

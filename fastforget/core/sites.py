@@ -45,7 +45,7 @@ def change_first(value: Any, change: Change) -> Any:
         return change(value)
     if not isinstance(value, Mapping | tuple | list):
         return value
-    items = dict(value if isinstance(value, Mapping) else enumerate(value))
+    items: dict[Any, Any] = dict(value if isinstance(value, Mapping) else enumerate(value))
     key = next((key for key, item in items.items() if _is_features(item)), None)
     if key is None:
         return value
@@ -80,3 +80,16 @@ def tapped(model: nn.Module, taps: Mapping[Site, Change]) -> Iterator[None]:
         for site, change in taps.items():
             stack.enter_context(tap(site, change))
         yield
+
+
+@contextlib.contextmanager
+def recorded(model: nn.Module, site: Site) -> Iterator[list[Tensor]]:
+    """Inside the block, each pass adds a copy of the site's features to the list."""
+    seen: list[Tensor] = []
+
+    def keep(features: Tensor) -> Tensor:
+        seen.append(features.clone())
+        return features
+
+    with tapped(model, {site: keep}):
+        yield seen

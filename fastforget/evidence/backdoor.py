@@ -70,7 +70,7 @@ def add_attack(
     word: str = "accuracy",
     form: str = "",
 ) -> None:
-    """Attack success and recovered accuracy. A varied `form` of the trigger is noted, not judged."""
+    """Attack success and recovered accuracy. A trigger's varied `form` is noted, not judged."""
     suffix = f", {form}" if form else ""
     for column, tally in triggered.items():
         report.add(f"attack success{suffix}", column, tally.mistaken_for(target))
@@ -84,6 +84,8 @@ def add_attack(
     if form:
         return
 
+    for column, tally in clean.items():
+        report.add("that mistake without the trigger", column, tally.mistaken_for(target))
     for column, tally in triggered.items():
         report.add(f"recovered {word}", column, tally.accuracy())
     others = now.examples.new_ones(len(now.examples), dtype=bool)  # type: ignore[call-overload]

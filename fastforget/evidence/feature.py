@@ -12,7 +12,7 @@ from fastforget.core.cohort import Summary, add_up, section
 from fastforget.core.columns import table_of
 from fastforget.core.models import logits_of
 from fastforget.core.moments import Moments, accumulate, zero_sums
-from fastforget.core.sites import tapped
+from fastforget.core.sites import recorded
 from fastforget.core.sources import Examples, labels_of
 from fastforget.evidence.histogram import Roc, histogram
 from fastforget.evidence.report import Report
@@ -81,10 +81,7 @@ class FeatureAudit:
         x = table_of(batch, "test")
         yield "inputs", x.index_fill(1, torch.tensor(self.columns, device=x.device), 0).cpu(), None
         for column, model in self.models.items():
-            seen: list[Tensor] = []
-            with tapped(
-                model, {Anatomy(model, batch).head(): lambda h, seen=seen: seen.append(h) or h}
-            ):  # type: ignore[misc, func-returns-value]
+            with recorded(model, Anatomy(model, batch).head()) as seen:
                 logits = logits_of(model, x)
             yield column, seen[0].flatten(1).float().cpu(), logits
 

@@ -42,7 +42,7 @@ def measure(
 
 
 def by_column(summary: Summary, split: str, quantity: str) -> dict[str, Tensor]:
-    entries = (key.rpartition("/") + (value,) for key, value in section(summary, split).items())
+    entries = ((*key.rpartition("/"), value) for key, value in section(summary, split).items())
     return {column: value for column, _, name, value in entries if name == quantity}
 
 

@@ -71,7 +71,8 @@ def _judge_leak(report: Report, attack: str, atypical: bool) -> None:
         )
     elif now.high < min(wanted, 50) - LEAK_BUDGET and not atypical:
         report.failures.append(
-            f"overshot: the forgotten samples stand out by scoring too low ({attack} AUC {now.value:.0f})"
+            f"overshot: the forgotten samples stand out by scoring too low "
+            f"({attack} AUC {now.value:.0f})"
         )
 
 

@@ -8,10 +8,12 @@ from fastforget.evidence.tally import Figure
 _COLOURS = {"original": "#8a8f98", "unlearned": "#1f6feb", "retrained": "#1a9850"}
 _OTHER_COLOUR = "#d97706"
 _STYLE = """
-.fastforget { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem }
+.fastforget { font: 15px/1.45 system-ui, sans-serif;
+  max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem }
 .fastforget .scroll { overflow-x: auto }
 .fastforget table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-.fastforget th, .fastforget td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #8884 }
+.fastforget th, .fastforget td { padding: .3rem .6rem; text-align: right;
+  border-bottom: 1px solid #8884 }
 .fastforget td { white-space: nowrap }
 .fastforget tr > :first-child { text-align: left; font-weight: normal }
 .fastforget small { opacity: .65 }
@@ -40,8 +42,10 @@ def _intervals(row: dict[str, Figure], columns: list[str]) -> str:
         if figure := row.get(column):
             y, colour = 5.5 + 7 * place, _colour(column)
             marks.append(
-                f'<path d="M{4 + 2 * figure.low:.1f} {y}H{4 + 2 * figure.high:.1f}" stroke="{colour}" '
-                f'stroke-width="2"/><circle cx="{4 + 2 * figure.value:.1f}" cy="{y}" r="3" fill="{colour}"/>'
+                f'<path d="M{4 + 2 * figure.low:.1f} {y}H{4 + 2 * figure.high:.1f}" '
+                f'stroke="{colour}" '
+                f'stroke-width="2"/>'
+                f'<circle cx="{4 + 2 * figure.value:.1f}" cy="{y}" r="3" fill="{colour}"/>'
             )
     return f'<td><svg width="208" height="{height}" aria-hidden="true">{"".join(marks)}</svg></td>'
 
@@ -54,7 +58,8 @@ def _plot(title: str, curves: dict[str, list[list[float]]]) -> str:
     for column, points in curves.items():
         path = " ".join(f"{x:.1f},{100 - y:.1f}" for x, y in points)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{_colour(column)}"/>')
-    svg = f'<svg viewBox="-13 -4 120 114" font-size="5" fill="currentColor" role="img">{"".join(parts)}</svg>'
+    frame = 'viewBox="-13 -4 120 114" font-size="5" fill="currentColor" role="img"'
+    svg = f"<svg {frame}>{''.join(parts)}</svg>"
     return f"<figure>{svg}<figcaption>{escape(title)}</figcaption></figure>"
 
 
@@ -62,7 +67,8 @@ def fragment(report: Report) -> str:
     columns = report.columns
     head = "".join(f'<th style="color:{_colour(name)}">{escape(name)}</th>' for name in columns)
     rows = "".join(
-        f"<tr><th>{escape(metric)}</th>{''.join(_cell(row.get(c)) for c in columns)}{_intervals(row, columns)}</tr>"
+        f"<tr><th>{escape(metric)}</th>{''.join(_cell(row.get(c)) for c in columns)}"
+        f"{_intervals(row, columns)}</tr>"
         for metric, row in report.figures.items()
     )
     facts = "".join(
@@ -71,8 +77,10 @@ def fragment(report: Report) -> str:
     colour = "#d73027" if report.failures else _OTHER_COLOUR if report.unverified else "#1a9850"
     return (
         f'<style>{_STYLE}</style><div class="fastforget"><h2>{escape(report.title)}</h2>'
-        f'<p class="verdict" style="border-color:{colour}"><b>Verdict:</b> {escape(report.verdict)}</p>'
-        f'<div class="scroll"><table><tr><th>Percent, with 95% interval</th>{head}<th>0 to 100</th></tr>'
+        f'<p class="verdict" style="border-color:{colour}">'
+        f"<b>Verdict:</b> {escape(report.verdict)}</p>"
+        f'<div class="scroll"><table><tr><th>Percent, with 95% interval</th>'
+        f"{head}<th>0 to 100</th></tr>"
         f"{rows}</table></div>{''.join(_plot(*item) for item in report.curves.items())}"
         f"<dl>{facts}</dl>{''.join(f'<p>{escape(note)}</p>' for note in report.notes)}</div>"
     )
@@ -81,6 +89,7 @@ def fragment(report: Report) -> str:
 def page(report: Report) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">'
+        '<meta name="viewport" content="width=device-width">'
+        '<meta name="color-scheme" content="light dark">'
         f"<title>{escape(report.title)}</title>{fragment(report)}</html>\n"
     )

@@ -102,7 +102,7 @@ def _read_images(name: str, root: Path, split: str, download: bool, most: int | 
 
 
 def read_adult(folder: Path, download: bool) -> tuple[Labelled, Labelled]:
-    """Sex, then standardised numbers, then one-hot categories. Class 1 is "<=50K", as in CONFUSE."""
+    """Sex, standardised numbers, then one-hot categories. Class 1 is "<=50K", as in CONFUSE."""
     pandas, frames = extra("pandas", "experiments"), []
     for name in ("adult.data", "adult.test"):
         if download and not (folder / name).exists():
@@ -138,7 +138,7 @@ _LAYOUTS = {
 def load(
     name: str, folder: Path | None = None, most: int | None = None
 ) -> tuple[Labelled, Labelled]:
-    """The train and test sets, or the first `most` of each. Without a folder they are downloaded."""
+    """The train and test sets, or the first `most` of each. Without a folder they download."""
     root, download = folder or CACHE / "data", folder is None
     try:
         if name == "adult":

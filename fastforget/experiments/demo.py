@@ -49,7 +49,7 @@ def _federation(train: Labelled, test: Labelled) -> Table:
     clients = [train.take(part) for part in ff.partition.iid(len(train.labels), 4)]
     clients[0] = training.with_triggered_copies(clients[0], TRIGGER)
     torch.manual_seed(0)
-    fed = ff.Federation(models.lenet5().to(memory_format=torch.channels_last), clients, lr=0.03)  # type: ignore[call-overload]
+    fed = ff.Federation(models.lenet5().to(memory_format=torch.channels_last), clients, lr=0.03)
     model = fed.train(10)
     results = {
         "CONFUSE": fed.fork().forget(clients=[0], method="confuse"),

@@ -59,24 +59,18 @@ def run(study: Study) -> None:
     full = [ff.InstantForget(rank, perturbation="patch_swap", samples=4) for rank in (1, 4)]
     mask = TRIGGER.mask(train.inputs[:1])
     study.record("table 1", "original", lambda: backdoor_figures(fed.model, test, TRIGGER))
-    for name, job, settings in [
-        (
-            "retrain",
-            leave,
-            [baselines.Retrain(start=study.first_model("resnet18", train.inputs[0]))],
-        ),
-        ("fine-tune", leave, [baselines.FineTune(rounds)]),
-        ("FedCDP", leave, [baselines.FedCDP(0.05, rounds)]),
-        ("FedRecovery", leave, [baselines.FedRecovery(scale=s) for s in (1, 3)]),
-        (
-            "Ferrari",
-            leave,
-            [baselines.Ferrari(lr, 20 if rounds > 1 else 4, mask=mask) for lr in (1e-5, 1e-4)],
-        ),
-        ("InstantForget", edit, full),
-        ("fastforget", edit, [ff.Restore()]),
-    ]:
-        study.record("table 1", name, partial(measure, job, settings))
+    start, draws = study.first_model("resnet18", train.inputs[0]), 20 if rounds > 1 else 4
+    rivals: dict[str, Sequence[Any]] = {
+        "retrain": [baselines.Retrain(start=start)],
+        "fine-tune": [baselines.FineTune(rounds)],
+        "FedCDP": [baselines.FedCDP(0.05, rounds)],
+        "FedRecovery": [baselines.FedRecovery(scale=s) for s in (1, 3)],
+        "Ferrari": [baselines.Ferrari(lr, draws, mask=mask) for lr in (1e-5, 1e-4)],
+    }
+    edits: dict[str, Sequence[Any]] = {"InstantForget": full, "fastforget": [ff.Restore()]}
+    for job, methods in ((leave, rivals), (edit, edits)):
+        for name, settings in methods.items():
+            study.record("table 1", name, partial(measure, job, settings))
     for name, stages in [("Stage I", "projection"), ("Stage II", "smoothing")]:
         settings = [
             replace(method, stages=stages) for method in (full if name == "Stage I" else full[:1])
@@ -90,7 +84,7 @@ def run(study: Study) -> None:
             study.record(
                 experiment, "original", partial(backdoor_figures, other.model, test, TRIGGER)
             )
-            for name, settings in [("InstantForget", full), ("fastforget", [ff.Restore()])]:
+            for name, settings in edits.items():
                 study.record(
                     experiment, name, partial(measure, partial(edit, source=other), settings)
                 )

@@ -1,5 +1,6 @@
 """Runs a paper's studies over data sets and seeds, and sums them up in tables and plots."""
 
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ def reproduce(
     device: str = "cpu",
     on_step: Callable[[str], None] = lambda step: None,
 ) -> list[Row]:
-    """A row for each experiment, data set and method; its figures are {"mean", "std"} over seeds."""
+    """A row for each experiment, data set and method, with {"mean", "std"} over seeds."""
     check_choice("paper", paper, PAPERS)
     module = PAPERS[paper]
     check_choice("scale", scale, module.SEEDS)
@@ -37,15 +38,7 @@ def reproduce(
     for name in names or module.DATASETS:
         for seed in range(seeds):
             folder = datasets.CACHE / "reproduce" / paper / scale / f"{name}-{seed}"
-            study = Study(
-                name,
-                seed,
-                module.scale(scale, name),
-                data,
-                folder,
-                lambda s, n=name: on_step(f"{n}: {s}"),
-            )  # type: ignore[misc]
-            study.device = device
+            study = Study(name, seed, module.scale(scale, name), data, folder, on_step, device)
             module.run(study)
             for row in study.rows:
                 groups.setdefault(tuple(row[key] for key in KEYS), []).append(row)
@@ -68,7 +61,8 @@ def doubts(rows: Sequence[Row]) -> list[str]:
     """Experiments in which there was too little to forget for the result to mean much."""
     least = {"attack success": 85, "loss attack AUC": 55}
     return [
-        f"{row['experiment']}, {row['dataset']}: the original's {name} is only {row[name]['mean']:.0f}"
+        f"{row['experiment']}, {row['dataset']}: "
+        f"the original's {name} is only {row[name]['mean']:.0f}"
         for row in rows
         for name, bound in least.items()
         if row["method"] == "original" and name in row and row[name]["mean"] < bound
@@ -135,9 +129,6 @@ def plot(rows: Sequence[Row], folder: Path, paper: str) -> list[Path]:
             *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=8
         )
         figure.suptitle(f"{paper}: {experiment}")
-        paths.append(
-            folder
-            / f"{paper}-{'-'.join(experiment.replace('%', '').replace(',', '').lower().split())}.png"
-        )
+        paths.append(folder / (re.sub(r"\W+", "-", f"{paper} {experiment}".lower()) + ".png"))
         figure.savefig(paths[-1], dpi=80)
     return paths

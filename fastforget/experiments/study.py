@@ -25,7 +25,7 @@ PLANTED = 90.0  # attack success on validation data at which the attackers stop
 
 @dataclass(frozen=True)
 class Scale:
-    """`examples` are shared among the clients. The first `held_out` training ones are kept apart."""
+    """`examples` are shared among the clients. Another `held_out` are for validation."""
 
     examples: int | None
     test: int | None
@@ -95,7 +95,7 @@ class Study:
         model, path = self.model(kind, example), self.folder / "warm start.safetensors"
         if len(self.warm_data.labels):
             if not path.exists():
-                self.on_step("training the warm start")
+                self.on_step(f"{self.dataset}: training the warm start")
                 self.folder.mkdir(parents=True, exist_ok=True)
                 weights = training.train(model, *self.warm_data, epochs=1, lr=0.03).state_dict()
                 write_atomically(
@@ -113,7 +113,7 @@ class Study:
         scale: Scale | None = None,
     ) -> ff.Federation:
         scale = scale or self.scale
-        self.on_step(f"training {name}")
+        self.on_step(f"{self.dataset}: training {name}")
         fed = ff.Federation(
             model,
             clients,
@@ -150,7 +150,7 @@ class Study:
     def record(self, experiment: str, method: str, measure: Callable[[], Row]) -> Row:
         path = self.folder / f"{experiment} - {method}.json"
         if not path.exists():
-            self.on_step(f"{experiment}: {method}")
+            self.on_step(f"{self.dataset}: {experiment}: {method}")
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(path, json.dumps(measure()).encode())
         row = json.loads(path.read_text())
@@ -163,7 +163,7 @@ class Study:
         self, job: Job, settings: Sequence[Any], score: Callable[[nn.Module], float]
     ) -> tuple[nn.Module, Row]:
         """The model of the setting with the lowest `score`, and what that one setting cost."""
-        tried = []
+        tried: list[tuple[float, int, nn.Module, Row]] = []
         for setting in settings:
             before = PassCounter.passes
             try:

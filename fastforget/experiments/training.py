@@ -48,7 +48,7 @@ def train(
 ) -> nn.Module:
     """Train in place with one-cycle SGD. `on_step` receives the share of the work that is done."""
     steps = epochs * -(-len(inputs) // batch_size)
-    model.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last).train()
     optimizer = torch.optim.SGD(
         model.parameters(), lr, momentum=0.9, weight_decay=5e-4, nesterov=True, fused=True
     )

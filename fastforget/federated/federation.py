@@ -294,7 +294,7 @@ class Federation:
 
     @contextlib.contextmanager
     def _enrolled(self, state: State) -> Iterator[None]:
-        """Inside the block the clients are those of `state`; after it, those of the committed one."""
+        """The clients are those of `state` in the block, and of the committed one after it."""
         self._enrol(state)
         try:
             yield

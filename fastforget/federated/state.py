@@ -80,7 +80,10 @@ def load_state(folder: Folder, fresh: State, clients: int) -> tuple[State, int]:
         erasure=erasure,
         dropped=dict(manifest["dropped"]),
         history=History(traces, manifest["energy"]) if traces else None,
-        **{name: manifest[name] for name in ("round", "triggers")},
-        **{name: tuple(manifest[name]) for name in ("run", "gone", "columns")},
+        round=manifest["round"],
+        triggers=manifest["triggers"],
+        run=tuple(manifest["run"]),
+        gone=tuple(manifest["gone"]),
+        columns=tuple(manifest["columns"]),
     )
     return state, manifest["bytes"]

@@ -64,7 +64,7 @@ def add_handlers(
 
 
 def retained(message: Message, data: Data) -> Dataset[Any]:
-    """For the app's own train handler: its data without the samples and columns it has forgotten."""
+    """For the app's own train handler: its data without forgotten samples and columns."""
     dropped, erasure = (
         wire.unpack(message.content[wire.KEY]) if wire.KEY in message.content else ((), None)
     )

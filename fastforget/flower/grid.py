@@ -55,7 +55,7 @@ class FlowerClients(Cohort):
                 if not reply.has_error():
                     self._numbers[reply.metadata.src_node_id] = int(
                         reply.content[wire.KEY]["number"]
-                    )  # type: ignore[arg-type]
+                    )
             # A restarted client's old node lingers for a while; the newer one comes later here.
             found = {number: node for node, number in self._numbers.items() if node in online}
             if set(self.ids) <= found.keys() or time.monotonic() >= deadline:

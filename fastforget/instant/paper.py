@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastforget.core.cohort import Cohort, Member, Summary, add_up
 from fastforget.core.models import call, raw_logits
-from fastforget.core.sites import Site, tapped
+from fastforget.core.sites import Site, recorded
 from fastforget.evidence.report import Report
 from fastforget.instant.doubts import doubts
 from fastforget.instant.edit import Edit
@@ -145,16 +145,12 @@ class CalibrationRequest:
 
     @torch.no_grad()
     def answer(self, model: nn.Module, member: Member) -> Summary:
-        layer, seen = model.get_submodule(self.site.module), []
+        layer = model.get_submodule(self.site.module)
         linear = self.site.side == "input" and type(layer) is nn.Linear
-
-        def keep(features: Tensor) -> Tensor:
-            seen.append(features.clone())
-            return features
 
         total: Summary = {}
         for clean, triggered in held_out(member):
-            with tapped(model, {self.site: keep}):
+            with recorded(model, self.site) as seen:
                 logits = raw_logits(call(model, clean.inputs))
             h = seen.pop()
             scores = trigger_scores(h, self.direction.to(h.device), self.site.axis)

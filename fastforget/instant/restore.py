@@ -116,7 +116,7 @@ def explained(folds: Sequence[Moments]) -> float:
 
 
 def fit_map(folds: Sequence[Moments], clean_weight: float, most_rank: int) -> AffineMap:
-    """Ridge regression onto the difference, with clean rows, of this weight, mapped to themselves."""
+    """Ridge regression onto the difference. Clean rows, of this weight, map to themselves."""
     clean, triggered = halves(folds[0])
     folds = [fold + fold.select(clean, clean) * clean_weight for fold in folds]
     pairs = total(folds)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastforget.core.edited import Attachment
 from fastforget.core.models import raw_logits, read_logits
-from fastforget.core.sites import Change, Site, as_positions, change_arguments, tapped
+from fastforget.core.sites import Change, Site, as_positions, change_arguments, recorded, tapped
 from fastforget.instant.perturbations import PERTURBATIONS
 from fastforget.ops.aggregate import aggregate
 from fastforget.ops.edit import edit
@@ -66,15 +66,10 @@ class ModelSmoothing(Attachment):
         return self._scored(model, args, kwargs)[1]
 
     def _scored(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Tensor]:
-        found = []
-
-        def score(features: Tensor) -> Tensor:
-            found.append(trigger_scores(features, self.U[:, 0], self.site.axis))
-            return features
-
-        with tapped(model, {self.site: score}):
+        with recorded(model, self.site) as seen:
             output = model(*args, **kwargs)
-        return output, (found[0] + _TINY) / (self.settings["tau"] + _TINY)
+        scores = trigger_scores(seen[0], self.U[:, 0], self.site.axis)
+        return output, (scores + _TINY) / (self.settings["tau"] + _TINY)
 
     def _draw(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         sigma, axis = self.settings["sigma"], self.site.axis

@@ -11,7 +11,7 @@ from fastforget.core.cohort import Member
 from fastforget.core.edited import Attachment
 from fastforget.core.models import logits_of
 from fastforget.core.moments import Moments, accumulate, check_width, zero_sums
-from fastforget.core.sites import Site, as_positions, tapped
+from fastforget.core.sites import Site, as_positions, recorded
 from fastforget.evidence.report import Report
 from fastforget.evidence.tally import Figure
 from fastforget.instant.doubts import doubts_about_data
@@ -38,13 +38,6 @@ class Features(NamedTuple):
 def _read(model: nn.Module, member: Member, layer: str) -> Features:
     site, classes, kept = None, 0, 0
     parts: list[tuple[Tensor, ...]] = []
-    seen: list[Tensor] = []
-
-    def keep(features: Tensor) -> Tensor:
-        assert site is not None
-        seen.append(as_positions(features, site.axis).double().mean(1))
-        return features
-
     for pairs in read_pairs(member):
         if site is None:
             anatomy = Anatomy(model, pairs.clean)
@@ -54,10 +47,11 @@ def _read(model: nn.Module, member: Member, layer: str) -> Features:
             )
             check_width(anatomy.shape(site)[site.axis], f"layer {site}")
         if kept < _MOST_KEPT:
-            with tapped(model, {site: keep}):
+            with recorded(model, site) as seen:
                 predicted = logits_of(model, pairs.clean.inputs).argmax(1)
-            check_finite(seen[0], f"for {pairs.name}, layer {site}")
-            parts.append((seen.pop(), predicted, pairs.folds.to(predicted.device), pairs.digests))
+            h = as_positions(seen[0], site.axis).double().mean(1)
+            check_finite(h, f"for {pairs.name}, layer {site}")
+            parts.append((h, predicted, pairs.folds.to(predicted.device), pairs.digests))
             kept += len(predicted)
     if site is None:
         raise ValueError(f"{member.name} is empty")

@@ -12,7 +12,7 @@ from fastforget.core.cohort import Summary, add_up, prefixed
 from fastforget.core.columns import read_indices, table_of
 from fastforget.core.edited import fitted_edits, seal
 from fastforget.core.gates import logits_and_scores
-from fastforget.core.models import private_copy
+from fastforget.core.models import private_copy, unwrap
 from fastforget.core.sources import Data, examples, labels_of, stream
 from fastforget.core.training import Sgd, seeded
 from fastforget.evidence import backdoor, membership
@@ -65,12 +65,10 @@ def audit(
             key: facts[key] for key in ("method", "seconds", "rounds", "bytes") if key in facts
         }
         model = model.model
-    given = {"original": original, "unlearned": model, "retrained": retrained}
+    given = {"original": original, "unlearned": unwrap(model), "retrained": retrained}
     models = {
-        name: private_copy(m, share_weights=True)
-        for name, m in given.items()
-        if m is not None or name == "unlearned"
-    }  # type: ignore[arg-type]
+        name: private_copy(m, share_weights=True) for name, m in given.items() if m is not None
+    }
     if durability:
         if retain is None or group is not None:
             raise ValueError("durability needs clean labelled data as retain, and no process group")

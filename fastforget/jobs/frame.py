@@ -24,7 +24,8 @@ def choose_method(method: Any, named: Mapping[str, type]) -> Any:
         return method
     error = ValueError if isinstance(method, str) else TypeError
     raise error(
-        f"method must be one of {', '.join(map(repr, named))} or the settings of one; got {method!r}"
+        f"method must be one of {', '.join(map(repr, named))} "
+        f"or the settings of one; got {method!r}"
     )
 
 

@@ -35,7 +35,7 @@ FOR_COLUMNS: dict[str, type] = {
 
 
 def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
-    """`task.model` is the caller's. For columns, also returns the erasure that keeps them out of later training."""
+    """For columns, also returns the erasure that keeps them out of later training."""
     named = FOR_COLUMNS if task.target.columns else FOR_EXAMPLES
     settings, erasures = choose_method(method, named), []
 
@@ -94,7 +94,7 @@ def _check(task: Task, model: nn.Module, report: Report) -> None:
                 > 10 + 100 * retained.examples[task.target.attacked] / retained.total
             ):
                 report.failures.append(
-                    f"{shares['unlearned'].value:.0f}% of triggered inputs still get the target class"
+                    f"{shares['unlearned'].value:.0f}% of triggered inputs still get the target"
                 )
 
 

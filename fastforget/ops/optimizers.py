@@ -49,7 +49,7 @@ class _MaskedOptimizer(torch.optim.Optimizer):
             for number, grads in by_number.items():
                 step, names = self._recipe(group, number)
                 states = (self._state(name, params, grads) for name in names)
-                masked_step(params, grads, self.mask, step, *states)  # type: ignore[arg-type]
+                masked_step(params, grads, self.mask, step, *states)
         return loss
 
     def _state(

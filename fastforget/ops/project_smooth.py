@@ -202,14 +202,13 @@ def _through_linear(
     samples: int,
     rule: str,
 ) -> Tensor:
-    weight, bias = head.weight, head.bias
-    check_floats("head.weight", weight, h)
-    (classes, width), (*leading, d) = weight.shape, h.shape
+    check_floats("head.weight", head.weight, h)
+    (classes, width), (*leading, d) = head.weight.shape, h.shape
     if width != d or not classes:
         raise ValueError(f"head maps {width} features to {classes} classes, but h has {d} features")
     dtype = working_dtype(h)
-    rows, U, weight = h.reshape(-1, d).to(dtype), U.to(dtype), weight.to(dtype)
-    bias = None if bias is None else bias.to(dtype)
+    rows, U, weight = h.reshape(-1, d).to(dtype), U.to(dtype), head.weight.to(dtype)
+    bias = None if head.bias is None else head.bias.to(dtype)
     with without_autocast(h):
         if samples == 1:
             logits = F.linear(edit(rows, U, U, center, None, None, *steering), weight, bias)

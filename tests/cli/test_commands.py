@@ -240,7 +240,8 @@ def test_reproduce_runs_resumes_and_says_where_data_goes(tmp_path, monkeypatch):
     (tmp_path / "adult").mkdir()
     for name, end in (("adult.data", ""), ("adult.test", ".")):
         rows = [
-            f"{age}, A, {i}, B, {i % 7}, C, D, E, F, {'Male' if i % 3 else 'Female'}, {i % 5}, {i % 2}, {i % 11}, G, "
+            f"{age}, A, {i}, B, {i % 7}, C, D, E, F, {'Male' if i % 3 else 'Female'}, "
+            f"{i % 5}, {i % 2}, {i % 11}, G, "
             f"{'>' if age + 9 * bool(i % 3) > 55 else '<='}50K{end}"
             for i, age in enumerate(torch.randint(18, 80, (2000,)).tolist())
         ]

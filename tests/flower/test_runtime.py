@@ -45,7 +45,8 @@ def run_app(tmp_path):
         "NO_PROXY": "127.0.0.1",
     }
     (tmp_path / "config.toml").write_text(
-        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+        '[superlink]\ndefault = "test"\n'
+        f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )
 
     def start(program, port, *arguments):
