@@ -1,6 +1,7 @@
 """confusion_loss with its backward pass."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,17 @@ def _as_printed(logits: Tensor, labels: Tensor) -> Tensor:
     )
 
 
+class _Nothing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        ctx.save_for_backward(logits)
+        return logits.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.empty_like(ctx.saved_tensors[0])
+
+
 def case(rows: int, classes: int, dtype: torch.dtype = torch.float32) -> Case:
     logits, labels = (
         torch.randn(rows, classes).to(dtype).requires_grad_(),
@@ -54,6 +66,8 @@ def case(rows: int, classes: int, dtype: torch.dtype = torch.float32) -> Case:
         else None,
         bytes=3 * logits.nbytes,
         exps=logits.numel(),
+        # What autograd costs for a loss that does no work.
+        others={"empty_function": with_backward(lambda: _Nothing.apply(logits))},
     )
 
 

@@ -16,6 +16,7 @@ from rich.table import Table
 
 from fastforget.ops.native import native
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler is chatty
 RESULTS = Path(os.environ.get("FASTFORGET_RESULTS", Path(__file__).with_name("results.csv")))
 Row = dict[str, Any]
 

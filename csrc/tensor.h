@@ -30,6 +30,7 @@ class Argument {
 
   bool present() const { return present_; }
   int64_t count() const { return count_; }
+  int dims() const { return tensor_.ndim; }
   Type type() const { return type_; }
   bool is_dense() const;
   bool has_shape(py::handle sizes) const;  // a tuple of integers

@@ -42,6 +42,9 @@ FF_INLINE void each_word(const Span& span, int64_t begin, int64_t end, Body body
     for (int64_t i = begin; i < end; i += 32) {
       const char* from = values + i * size_of(T);
       if (end - i < 32) from = static_cast<char*>(memcpy(tail, from, (end - i) * size_of(T)));
+      // Hardware prefetchers stop at each page boundary.
+      constexpr int kBytes = 32 * size_of(T);
+      for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + 2048 + line);
       Keys keys;
       FF_UNROLL for (int v = 0; v < kPerWord; ++v)
         keys[v] = (Ints)load_as<T>(from + v * kLanes * size_of(T)) & 0x7FFFFFFF;

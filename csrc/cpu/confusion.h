@@ -70,21 +70,45 @@ inline Errors narrow_errors(const Confusion& job, int64_t begin, int64_t end) {
   return {reduce(right, kAdd), reduce(all, kAdd)};
 }
 
+// A row where it lies if it can be; its last vector then overlaps the one before.
+FF_INLINE const float* wide_row(const View& view, int64_t row, float* spare) {
+  if (view.type == Type::f32 && view.step == 4) return reinterpret_cast<float*>(row_address(view, row));
+  read_row(view, row, spare);
+  return spare;
+}
+
+// kLanes rows at a time, so that their last vectors and their logarithms share the work.
 inline Errors wide_errors(const Confusion& job, int64_t begin, int64_t end) {
-  const int64_t classes = job.logits.width, width = padded(classes);
-  const Buffer<> z(1, width);
-  Errors sums = {0, 0};
-  for (int64_t row = begin; row < end; ++row) {
-    read_row(job.logits, row, z);
-    Floats total{};
-    for (int64_t i = 0; i < width; i += kLanes) total += load(z + i);
-    mask_padding(z, classes);
-    const float peak = peak_of(z, width), spread = __builtin_logf(sum_exp(z, width, peak));
-    job.log_sums[row] = peak + spread;
-    sums.right += peak - z[job.labels[row]] + spread;
-    sums.all += peak - reduce(total, kAdd) / classes + spread;
+  const int64_t classes = job.logits.width, whole = (classes - 1) / kLanes;
+  const Ints fresh = lane_numbers() >= static_cast<uint32_t>(padded(classes) - classes);
+  const Buffer<> spare(1, padded(classes));
+  Floats right{}, all{};
+  for (; begin < end; begin += kLanes) {
+    const int64_t count = smaller<int64_t>(kLanes, end - begin);
+    Floats lasts[kLanes] = {}, sums[kLanes];
+    float peaks[kLanes] = {}, owns[kLanes] = {}, means[kLanes] = {}, totals[kLanes];
+    for (int64_t r = 0; r < count; ++r) {
+      const float* z = wide_row(job.logits, begin + r, spare);
+      const Floats last = load(z + classes - kLanes);
+      Floats peak[2] = {last, splat(kLowest)}, total[2] = {fresh ? last : Floats{}};
+      in_blocks<2>(whole, [&](int64_t first, auto block) __attribute__((always_inline)) {
+        FF_UNROLL for (int i = 0; i < block.value; ++i) {
+          const Floats x = load(z + (first + i) * kLanes);
+          peak[i] = larger(x, peak[i]), total[i] += x;
+        }
+      });
+      peaks[r] = reduce(larger(peak[0], peak[1]), kMax), owns[r] = z[job.labels[begin + r]];
+      means[r] = reduce(total[0] + total[1], kAdd) / classes;
+      sums[r] = exponentiate_all(z, whole, splat(peaks[r]));
+      lasts[r] = fresh ? last - peaks[r] : splat(-kInfinity);
+    }
+    exponentiate_all(reinterpret_cast<float*>(lasts), count, Floats{}, reinterpret_cast<float*>(lasts));
+    for (int64_t r = 0; r < kLanes; ++r) totals[r] = r < count ? reduce(sums[r] + lasts[r], kAdd) : 1;
+    const Floats peak = load(peaks), spread = logarithm(load(totals));
+    right += peak - load(owns) + spread, all += peak - load(means) + spread;
+    scatter<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count, peak + spread);
   }
-  return sums;
+  return {reduce(right, kAdd), reduce(all, kAdd)};
 }
 
 // Calls body(block, begin, end) on fixed blocks of rows, so that sums ignore the thread count.
@@ -97,7 +121,7 @@ void each_row_block(const View& logits, int64_t block_rows, Body body) {
   });
 }
 
-FF_INLINE int64_t rows_a_block(const View& logits) { return logits.width <= kNarrow ? 128 : 8; }
+FF_INLINE int64_t rows_a_block(const View& logits) { return logits.width <= kNarrow ? 128 : logits.width <= 2048 ? 16 : 2; }
 
 void confusion_forward(const Confusion& job) {
   const int64_t rows = job.logits.rows, classes = job.logits.width, size = rows_a_block(job.logits);
@@ -121,12 +145,16 @@ void confusion_backward(const Confusion& job) {
   const float wrong = job.scale * job.result[2] / job.logits.rows, each = wrong / (classes - 1);
   each_row_block(job.logits, rows_a_block(job.logits), [&](int64_t, int64_t begin, int64_t end) {
     if (classes > kNarrow) {
-      const Buffer<> z(1, padded(classes));
-      for (int64_t row = begin; row < end; ++row) {
-        exponentiate_all(ready_row(job.logits, row, z), padded(classes) / kLanes,
-                         splat(job.log_sums[row]), z, right + wrong, -each);
-        z[job.labels[row]] += each - right;
-        write_row(job.gradient, row, z);
+      const Buffer<> spare(2, padded(classes));
+      const bool direct = job.gradient.type == Type::f32 && job.gradient.step == 4;
+      for (int64_t row = begin, tail = classes - kLanes; row < end; ++row) {
+        const float* z = wide_row(job.logits, row, spare);
+        float* out = direct ? reinterpret_cast<float*>(row_address(job.gradient, row)) : spare + padded(classes);
+        const Floats offset = splat(job.log_sums[row]);
+        exponentiate_all(z, (classes - 1) / kLanes, offset, out, right + wrong, -each);
+        exponentiate_all(z + tail, 1, offset, out + tail, right + wrong, -each);
+        out[job.labels[row]] += each - right;
+        if (!direct) write_row(job.gradient, row, out);
       }
       return;
     }

@@ -17,13 +17,24 @@ FF_INLINE Bits widen(Shorts x) {
 #endif
 }
 
+// For values that fit in 16 bits, unsigned.
+FF_INLINE Shorts narrow(Bits x) {
+#if defined(FF_AVX2)
+  const __m256i all = (__m256i)x;
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
+
+FF_INLINE Bits round_to_bf16(Floats x) {
+  const Bits bits = (Bits)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return x == x ? rounded : Bits{} + 0x7FC0;
+}
+
 FF_INLINE Floats from_bf16(Shorts x) { return (Floats)(widen(x) << 16); }
 
-FF_INLINE Shorts to_bf16(Floats x) {
-  const Bits bits = (Bits)x;
-  const Bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7FC0, Shorts);
-}
+FF_INLINE Shorts to_bf16(Floats x) { return narrow(round_to_bf16(x)); }
 
 FF_INLINE Floats from_f16(Shorts x) {
 #if defined(FF_AVX512)

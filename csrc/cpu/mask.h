@@ -16,8 +16,11 @@ inline void sigmoid_mask(Spans spans, const MaskSettings& settings) {
   const float surely = 0.9999f * smaller(at_zero, at_one), never = 1.0001f * larger(at_zero, at_one);
   each_chunk_in_parallel(spans, [=](const Span& span, int64_t begin, int64_t end, int64_t) {
     each_word(span, begin, end, [=, bits = span.bits](int64_t word, const Keys& keys, uint32_t live) {
+      Ints largest = keys[0];
+      FF_UNROLL for (int v = 1; v < kPerWord; ++v) largest = larger(largest, keys[v]);
+      if (to_bits((Floats)largest < surely) == (1u << kLanes) - 1) return void(bits[word] = live);
       uint32_t kept = word_where(keys, [=](Ints key, int) { return (Floats)key < surely; });
-      if (~kept && kept != word_where(keys, [=](Ints key, int) { return (Floats)key <= never; }))
+      if (kept != word_where(keys, [=](Ints key, int) { return (Floats)key <= never; }))
         kept = word_where(keys, [=](Ints key, int) {
           return (Floats)key < sigmoid_threshold((Floats)key, gamma, tau);
         });

@@ -17,10 +17,11 @@ FF_INLINE void step_vector(const StepSettings& settings, uint32_t bits, char* we
   step_weight<kind>(settings, weight, load_as<T>(gradients), m, v);
   if constexpr (T == Type::f32) {
     store(weights, chosen ? weight : old);
+  } else if constexpr (T == Type::bf16) {
+    store(weights, narrow(chosen ? round_to_bf16(weight) : (Bits)old >> 16));
   } else {
-    const Shorts rounded = T == Type::bf16 ? to_bf16(weight) : to_f16(weight);
-    const Shorts mask = __builtin_convertvector(chosen, Shorts);
-    store(weights, (rounded & mask) | (load<Shorts>(weights) & ~mask));
+    const Shorts mask = narrow((Bits)chosen >> 16);
+    store(weights, (to_f16(weight) & mask) | (load<Shorts>(weights) & ~mask));
   }
   if constexpr (kFirst) store(first, chosen ? m : old_first);
   if constexpr (kSecond) store(second, chosen ? v : old_second);
@@ -33,6 +34,8 @@ void step_chunk(const Span span, int64_t begin, int64_t end, const StepSettings 
   int64_t i = begin;
   for (; i + 32 <= end; i += 32) {
     const uint32_t bits = span.bits[i / 32];
+    FF_UNROLL for (int line = 2048; line < 2048 + 32 * size; line += 64)
+      __builtin_prefetch(span.weights + i * size + line), __builtin_prefetch(span.values + i * size + line);
     if (!bits) continue;
     FF_UNROLL for (int lane = 0; lane < 32; lane += kLanes)
       step_vector<kind, T>(settings, bits >> lane, span.weights + (i + lane) * size,

@@ -6,14 +6,16 @@ and every member measures a few multiples of the update, of which the server kee
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from fastforget.confuse.judging import Evidence, fill_report, judge
 from fastforget.confuse.steps import lower_margins, retained_usage, unlearn_shared
 from fastforget.core.cohort import Summary
-from fastforget.core.task import Task
-from fastforget.core.updates import difference, moved
+from fastforget.core.fedavg import averaged_update
+from fastforget.core.task import MemberFunction, Task
+from fastforget.core.updates import Update, difference, moved
 from fastforget.evidence.report import Report
 
 _USAGE_EXAMPLES = 2000
@@ -69,6 +71,19 @@ class _Search:
         self.first, self.judged = self.first if self.judged else found[0], True
         return found[1:]
 
+    def _ask(
+        self, function: MemberFunction, scales: tuple[float, ...], **settings: Any
+    ) -> tuple[Update, tuple[float, ...]]:
+        """The leaving members' mean update, and the multiples of it that are worth trying."""
+        call = self.task.call(function, means=self.means, **settings)
+        update, total = averaged_update(self.model, self.task.cohort, call, self.task.leaving)
+        # Members that forget different things each need their whole update, not a share of it.
+        senders = float(total.get("senders", 1))
+        larger = (
+            scale for scale in (0.5 * senders, 0.75 * senders, senders) if scale > 1.3 * max(scales)
+        )
+        return update, (*scales, *larger)
+
     def _harm(self, evidence: Evidence) -> tuple[float, float]:
         return evidence.harm_since(self.first, self.task.target.classes)
 
@@ -85,10 +100,9 @@ class _Search:
 
     def remove_shared(self, report: Report) -> bool:
         """Returns whether the forget set had taught anything of its own."""
-        update = self.task.update(unlearn_shared, self.model, self.task.leaving, means=self.means)
+        update, scales = self._ask(unlearn_shared, (0.6, 0.8, 1.0, 1.3))
         if not update:
             return False
-        scales = (0.6, 0.8, 1.0, 1.3)
         found = self._judge(update, scales, "watch")
         start = self.now.accuracy("forget") or 0.0
         gains = [start - (evidence.accuracy("forget") or 0.0) for evidence in found]
@@ -116,7 +130,7 @@ class _Search:
 
     def lower(self, remainder: Callable[[Evidence], float | None], enough: float) -> None:
         """Lowers the forget set's margins until `remainder`, in points, is small enough."""
-        task, rate, scales = (
+        task, rate, usual = (
             self.task,
             0.02,
             (0.5, 1.0) if self.task.target.classes else (0.7, 1.0, 1.2),
@@ -131,13 +145,9 @@ class _Search:
             if not task.target.classes and leak is not None and leak < 0:
                 return
             unseen = None if task.target.classes else self.now.summary["holdout/margins"]
-            settings = {
-                "means": self.means,
-                "unseen": unseen,
-                "gone": task.target.classes,
-                "rate": rate,
-            }
-            update = task.update(lower_margins, self.model, task.leaving, **settings)
+            update, scales = self._ask(
+                lower_margins, usual, unseen=unseen, gone=task.target.classes, rate=rate
+            )
             options = dict(zip(scales, self._judge(update, scales, split), strict=True))
             costs = {
                 # A client with very few examples to forget reports nothing on them.

@@ -43,7 +43,10 @@ def moved(model: nn.Module, update: Update, scale: float = 1.0) -> nn.Module:
 def weighted(update: Update, weight: float) -> Summary:
     """An answer whose sum over members `mean_update` can read. It overwrites `update`."""
     scaled = {name: step.mul_(weight) for name, step in update.items()}
-    return prefixed("update", scaled) | {"weight": torch.tensor(weight, dtype=torch.float64)}
+    return prefixed("update", scaled) | {
+        "weight": torch.tensor(weight, dtype=torch.float64),
+        "senders": torch.tensor(1),
+    }
 
 
 def mean_update(total: Summary) -> Update:

@@ -51,7 +51,7 @@ def _methods(study: Study, fed: ff.Federation, start: nn.Module) -> dict[str, Se
     return {
         "retrain": [baselines.Retrain(start=start)],
         "Goldfish": [baselines.Goldfish(-(-fed.rounds // 2), fed.recipe, start=start)],
-        "PGD": [baselines.PGD(rounds=rounds)],
+        "PGD": [baselines.PGD(stop_at=stop, rounds=rounds) for stop in (0.12, 0.55)],
         "CONFUSE": [ff.Confuse(local=local(lr=lr)) for lr in rates],
         "fastforget": ["auto"],
     }

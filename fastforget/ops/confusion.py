@@ -14,15 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastforget.ops.checks import check_floats, check_shape
+from fastforget.ops.checks import KERNEL_DTYPES, check_floats, check_shape
 from fastforget.ops.native import native
 from fastforget.ops.operator import (
     Operator,
     has_kernel,
+    is_unobserved,
     needs_plain_torch,
     pull_back,
     working_dtype,
 )
+
+_CPU = torch.device("cpu")
 
 
 def forward_reference(logits: Tensor, labels: Tensor) -> Tensor:
@@ -98,11 +101,42 @@ class _ConfusionLoss(torch.autograd.Function):
         return confusion_backward(logits, labels, saved, grad), None
 
 
+class _OnTheCpu(torch.autograd.Function):
+    """The same for plain CPU tensors. At common sizes the time is in Python, so it has the least."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        loss = torch.empty((), dtype=torch.float32, device=_CPU)
+        ctx.save_for_backward(logits, labels)
+        ctx.sums = native.confusion_loss(loss, logits, labels)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        logits, labels = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_unobserved(grad):
+            return pull_back(_reference_loss, (logits, labels), (True, False))[1](grad)[0], None
+        out = torch.empty_like(logits)
+        native.confusion_backward(out, logits, labels, ctx.sums, grad)
+        return out, None
+
+
 def confusion_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Eq. 2 of CONFUSE for `logits [rows, classes]` and the true `labels [rows]`, in float32.
 
     A label out of range raises on the CPU. On a GPU, which is not made to wait, it gives NaN.
     """
+    if (
+        is_unobserved(labels)
+        and type(logits) is Tensor
+        and logits.is_cpu
+        and logits.dtype in KERNEL_DTYPES
+        and not logits.is_neg()
+    ):
+        try:
+            return _OnTheCpu.apply(logits, labels)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            pass  # The extension refuses bad arguments; what follows converts or explains them.
     if isinstance(labels, Tensor) and not labels.is_floating_point():
         labels = labels.long().contiguous()
     check(logits, labels)
