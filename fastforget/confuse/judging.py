@@ -37,6 +37,8 @@ def measure_scales(
     model: nn.Module, shares: Shares, update: Update, scales: Sequence[float], most: dict[str, int]
 ) -> Summary:
     parts = {"retain": shares.retain, "forget": shares.forget, "watch": watched(shares.forget)[1]}
+    # The same examples in every round, so that rounds can be compared.
+    shares = shares._replace(generator=torch.Generator().manual_seed(0))
     parts = {split: shares.shareable(parts[split], count) for split, count in most.items()}
     return add_up(
         measure({name: scaled}, part.batches(), split, with_margins=split != "retain")

@@ -16,10 +16,10 @@ from fastforget.core.cohort import Summary
 from fastforget.core.fedavg import averaged_update
 from fastforget.core.task import MemberFunction, Task
 from fastforget.core.updates import Update, difference, moved
+from fastforget.evidence.backdoor import CLASS_BUDGET, CLEAN_BUDGET
 from fastforget.evidence.report import Report
 
 _USAGE_EXAMPLES = 2000
-_HARM_BUDGET, _CLASS_BUDGET = 1.5, 6.0  # points, overall and for one class
 _ATTEMPTS = 4
 
 
@@ -31,9 +31,9 @@ class Protected:
         search = _Search(task)
         shared = not task.target.classes and search.remove_shared(report)
         if task.target.classes:
-            search.lower(lambda evidence: evidence.accuracy("forget"), enough=0.2)
+            search.lower("watch", lambda evidence: evidence.accuracy("forget"), enough=0.2)
         elif task.holdout is not None:
-            search.lower(_leak, enough=6.0 if not shared else 100.0)
+            search.lower("forget", _leak, enough=5.0)
         elif not shared and task.past is None:
             raise ValueError(
                 "forget teaches nothing that retain does not, so all that is left is whether the "
@@ -41,7 +41,7 @@ class Protected:
                 "examples that the model never trained on."
             )
         elif not shared:  # training without the data can fall short, but cannot overshoot
-            search.train_on("forget", search.affordable)
+            search.train_on(search.model, "forget", search.harmless)
         fill_report(report, task, search.first, search.now, atypical=shared)
         return search.model
 
@@ -87,13 +87,17 @@ class _Search:
     def _harm(self, evidence: Evidence) -> tuple[float, float]:
         return evidence.harm_since(self.first, self.task.target.classes)
 
-    def affordable(self, evidence: Evidence) -> bool:
+    def affordable(self, evidence: Evidence, share: float = 1.0) -> bool:
+        """Whether the harm is within this share of what a verdict allows."""
         overall, worst = self._harm(evidence)
-        return overall <= _HARM_BUDGET and worst <= _CLASS_BUDGET
+        return overall <= share * CLEAN_BUDGET and worst <= share * CLASS_BUDGET
 
-    def train_on(self, split: str, helped: Callable[[Evidence], bool]) -> None:
+    def harmless(self, evidence: Evidence) -> bool:
+        return self.affordable(evidence, 0.5)
+
+    def train_on(self, start: nn.Module, split: str, helped: Callable[[Evidence], bool]) -> None:
         """A round without the forgotten data, kept if it helped."""
-        model = self.task.trained(self.model, 1)
+        model = self.task.trained(start, 1)
         (found,) = self._judge(difference(model, self.model), (1.0,), split)
         if helped(found):
             self.model, self.now = model, found
@@ -118,50 +122,63 @@ class _Search:
 
         best = min(range(len(scales)), key=cost)
         self.model, self.now = moved(self.model, update, scales[best]), found[best]
-        if not self.affordable(self.now) and self.task.past is not None:
+        if not self.harmless(self.now) and self.task.past is not None:
             highest = start - 0.9 * gains[best]  # a round can bring the forgotten behaviour back
             self.train_on(
-                "watch", lambda e: self.affordable(e) and (e.accuracy("forget") or 0) <= highest
+                self.model,
+                "watch",
+                lambda e: self.harmless(e) and (e.accuracy("forget") or 0) <= highest,
             )
         report.notes.append(
             "The forgotten data had taught the model something that no other data does."
         )
         return True
 
-    def lower(self, remainder: Callable[[Evidence], float | None], enough: float) -> None:
-        """Lowers the forget set's margins until `remainder`, in points, is small enough."""
-        task, rate, usual = (
-            self.task,
-            0.02,
-            (0.5, 1.0) if self.task.target.classes else (0.7, 1.0, 1.2),
-        )
-        split = "watch" if task.target.classes else "forget"
+    def lower(
+        self, split: str, remainder: Callable[[Evidence], float | None], enough: float
+    ) -> None:
+        """Lowers the forget set's margins until `remainder`, in points, is small enough.
+
+        A client with very few examples to forget reports nothing on them. Its update is then
+        taken once, as far as retained data can afford.
+        """
+        classes, rate = self.task.target.classes, 0.02
+
+        def cost(evidence: Evidence) -> float:
+            return (remainder(evidence) or 0.0) + 2 * self._harm(evidence)[0]
+
+        def better(evidence: Evidence) -> bool:
+            return self.affordable(evidence) and cost(evidence) < cost(self.now)
+
         if not self.judged:
             self._judge({}, (), split)
         for attempt in range(_ATTEMPTS):
             left, leak = remainder(self.now), self.now.leak()
-            if left is not None and left <= (enough if attempt or enough > 50 else enough / 3):
+            if (left is not None and left <= (enough if attempt else enough / 3)) or (
+                leak or 0
+            ) < 0:
                 return
-            if not task.target.classes and leak is not None and leak < 0:
-                return
-            unseen = None if task.target.classes else self.now.summary["holdout/margins"]
-            update, scales = self._ask(
-                lower_margins, usual, unseen=unseen, gone=task.target.classes, rate=rate
+            unseen = None if classes else self.now.summary["holdout/margins"]
+            usual = (0.5, 1.0) if classes else (0.7, 1.0, 1.2)
+            update, scales = self._ask(lower_margins, usual, unseen=unseen, gone=classes, rate=rate)
+            start, options = (
+                self.model,
+                dict(zip(scales, self._judge(update, scales, split), strict=True)),
             )
-            options = dict(zip(scales, self._judge(update, scales, split), strict=True))
-            costs = {
-                # A client with very few examples to forget reports nothing on them.
-                scale: 2 * self._harm(evidence)[0]
-                + (10 * abs(1 - scale) if left is None else remainder(evidence) or 0)
-                for scale, evidence in options.items()
-                if self.affordable(evidence)
-            }
-            best = min(costs, key=costs.__getitem__, default=None)
-            if best is None or best < 0.7:
-                rate /= 3
-            if best is not None and (
-                left is None or costs[best] < left + 2 * self._harm(self.now)[0]
-            ):
-                self.model, self.now = moved(self.model, update, best), options[best]
+            usable = [
+                s for s, e in options.items() if (self.harmless(e) if left is None else better(e))
+            ]
+            if usable:
+                best = min(usable, key=lambda s: abs(1 - s) if left is None else cost(options[s]))
+                self.model, self.now = moved(start, update, best), options[best]
                 if left is None:
                     return
+            boldest = min(scales, key=lambda s: remainder(options[s]) or 0.0)
+            if (
+                self.task.past is not None
+                and left is not None
+                and not self.affordable(options[boldest])
+            ):
+                self.train_on(moved(start, update, boldest), split, better)
+            if self.model is start:
+                rate /= 3

@@ -102,7 +102,7 @@ class _ConfusionLoss(torch.autograd.Function):
 
 
 class _OnTheCpu(torch.autograd.Function):
-    """The same for plain CPU tensors. At common sizes the time is in Python, so it has the least."""
+    """The same for plain CPU tensors, with the least Python: at common sizes that is the cost."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
