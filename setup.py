@@ -38,7 +38,25 @@ def find_nvcc() -> str | None:
     if os.environ.get("FASTFORGET_CUDA") == "0":
         return None
     home = os.environ.get("CUDA_HOME")
-    return shutil.which("nvcc", path=Path(home, "bin") if home else None)
+    nvcc = shutil.which("nvcc", path=Path(home, "bin") if home else None)
+    if nvcc is None:
+        return None
+    # An old toolkit, or one that rejects the host compiler, must not stop a CPU install.
+    trial = [
+        nvcc,
+        "-std=c++17",
+        *cuda_targets().split(),
+        "-x",
+        "cu",
+        "-c",
+        os.devnull,
+        "-o",
+        os.devnull,
+    ]
+    done = subprocess.run(trial, capture_output=True, text=True)
+    if done.returncode:
+        print(f"building without CUDA, since nvcc fails: {done.stderr}", file=sys.stderr)
+    return None if done.returncode else nvcc
 
 
 def cuda_targets() -> str:

@@ -49,7 +49,8 @@ class SpanList {
 bool weights_overlap(Spans spans) {
   std::vector<std::pair<char*, char*>> ranges;
   for (const Span* span = spans.items; span < spans.items + spans.count; ++span)
-    if (span->weights) ranges.emplace_back(span->weights, span->weights + span->count * size_of(span->type));
+    if (span->weights)
+      ranges.emplace_back(span->weights, span->weights + span->count * size_of(span->type));
   std::sort(ranges.begin(), ranges.end());
   const auto overlap = [](const auto& a, const auto& b) { return b.first < a.second; };
   return std::adjacent_find(ranges.begin(), ranges.end(), overlap) != ranges.end();
@@ -80,7 +81,8 @@ bool make_mask(py::handle bits, const py::list& grads, py::handle seed, std::str
   }
   const Spans spans = list.finish();
   const char* key = Argument::optional(seed, "seed", device).dense(1, Type::i64);
-  const MaskSettings settings{read_rule(rule), gamma, tau, keep, reinterpret_cast<const uint64_t*>(key)};
+  const MaskSettings settings{read_rule(rule), gamma, tau, keep,
+                              reinterpret_cast<const uint64_t*>(key)};
   if (settings.rule == MaskRule::stochastic && !key) throw py::value_error("the rule needs a seed");
   if (keep < 0 || keep > list.total()) throw py::value_error("keep is out of range");
   if (!spans.chunks) return true;
@@ -106,8 +108,9 @@ bool step(const py::list& weights, const py::list& grads, const py::list& firsts
           double weight_decay, double beta1, double beta2, double eps, int64_t number,
           int device_index) {
   const Device device = read_device(device_index);
-  const Optimizer kind = seconds.size() ? Optimizer::adamw
-                         : firsts.size() ? Optimizer::momentum : Optimizer::plain;
+  const Optimizer kind = seconds.size()  ? Optimizer::adamw
+                         : firsts.size() ? Optimizer::momentum
+                                         : Optimizer::plain;
   const size_t count = weights.size();
   if (grads.size() != count || shapes.size() != count ||
       (kind != Optimizer::plain && firsts.size() != count) ||
@@ -121,10 +124,13 @@ bool step(const py::list& weights, const py::list& grads, const py::list& firsts
     const py::object shape = shapes[i];
     Span& span = list.add(shape.is_none() ? 0 : weight.count());
     if (shape.is_none() || !grad.present()) continue;
-    weight.require(weight.has_shape(shape) && grad.has_shape(shape), "does not fit its gradient or the mask");
-    if (!has_kernel(weight.type()) || grad.type() != weight.type() || !weight.is_dense() || !grad.is_dense())
+    weight.require(weight.has_shape(shape) && grad.has_shape(shape),
+                   "does not fit its gradient or the mask");
+    if (!has_kernel(weight.type()) || grad.type() != weight.type() || !weight.is_dense() ||
+        !grad.is_dense())
       return false;
-    span.weights = weight.dense(span.count), span.values = grad.dense(span.count), span.type = grad.type();
+    span.weights = weight.dense(span.count), span.values = grad.dense(span.count),
+    span.type = grad.type();
     const auto state = [&](const py::list& all) {
       const Argument own(all[i], "optimiser state", device);
       return reinterpret_cast<float*>(own.dense(span.count, Type::f32));
@@ -135,8 +141,15 @@ bool step(const py::list& weights, const py::list& grads, const py::list& firsts
   const Spans spans = list.finish();
   if (weights_overlap(spans)) return false;
 
-  StepSettings settings{kind, float(lr), float(weight_decay), float(beta1), float(1 - beta1),
-                        float(beta2), float(1 - beta2), 1, float(eps)};
+  StepSettings settings{kind,
+                        float(lr),
+                        float(weight_decay),
+                        float(beta1),
+                        float(1 - beta1),
+                        float(beta2),
+                        float(1 - beta2),
+                        1,
+                        float(eps)};
   if (kind == Optimizer::adamw) {
     settings.lr = lr / (1 - std::pow(beta1, number)), settings.weight_decay = lr * weight_decay;
     settings.inverse_root_correction = 1 / std::sqrt(1 - std::pow(beta2, number));
@@ -159,6 +172,7 @@ bool step(const py::list& weights, const py::list& grads, const py::list& firsts
 void bind_masks(py::module_& module) {
 #ifdef FF_CUDA
   module.attr("HAS_CUDA") = true;
+  module.def("cuda_problem", cuda::problem);
 #else
   module.attr("HAS_CUDA") = false;
 #endif

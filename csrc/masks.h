@@ -21,7 +21,8 @@ template <class Word>
 FF_SHARED void mask_words(Word (&words)[4], Word lane, uint32_t tensor, uint64_t group,
                           uint64_t seed) {
   words[0] = lane, words[1] = Word{} + tensor;
-  words[2] = Word{} + static_cast<uint32_t>(group), words[3] = Word{} + static_cast<uint32_t>(group >> 32);
+  words[2] = Word{} + static_cast<uint32_t>(group),
+  words[3] = Word{} + static_cast<uint32_t>(group >> 32);
   philox(words, seed);
 }
 

@@ -48,6 +48,7 @@ namespace cuda {
 const char* make_mask(Spans spans, MaskSettings settings, void* scratch, int device, void* stream);
 const char* step(Spans spans, StepSettings settings, int device, void* stream);
 int64_t scratch_bytes(int64_t chunks);
+const char* problem(int device);  // null if the kernels can be loaded there
 }  // namespace cuda
 #endif
 

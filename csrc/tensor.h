@@ -36,12 +36,12 @@ class Argument {
   bool has_shape(py::handle sizes) const;  // a tuple of integers
 
   static constexpr int64_t kAny = -1;
-  View rows(int64_t rows, int64_t width) const;     // floats, the last dimension as the row
+  View rows(int64_t rows, int64_t width) const;  // floats, the last dimension as the row
   View vector(int64_t width) const;
   View columns(int64_t rows, int64_t width) const;  // the transpose of a matrix of floats
   char* dense(int64_t count) const;                 // elements that lie in order in memory
   char* dense(int64_t count, Type type) const;
-  uint64_t seed() const;                            // one int64; 0 when absent
+  uint64_t seed() const;  // one int64; 0 when absent
 
   void require(bool condition, const char* problem) const {
     if (!condition) throw py::value_error(std::string(name_) + " " + problem);

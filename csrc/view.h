@@ -22,11 +22,15 @@ struct View {
 
 static constexpr int64_t size_of(Type type) {
   switch (type) {
-    case Type::u8: return 1;
+    case Type::u8:
+      return 1;
     case Type::bf16:
-    case Type::f16: return 2;
-    case Type::f32: return 4;
-    default: return 8;
+    case Type::f16:
+      return 2;
+    case Type::f32:
+      return 4;
+    default:
+      return 8;
   }
 }
 

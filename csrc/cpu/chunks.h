@@ -46,7 +46,8 @@ FF_INLINE void each_word(const Span& span, int64_t begin, int64_t end, Body body
       constexpr int kBytes = 32 * size_of(T);
       for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + 2048 + line);
       Keys keys;
-      FF_UNROLL for (int v = 0; v < kPerWord; ++v)
+      FF_UNROLL
+      for (int v = 0; v < kPerWord; ++v)
         keys[v] = (Ints)load_as<T>(from + v * kLanes * size_of(T)) & 0x7FFFFFFF;
       body(i / 32, keys, live_bits(end - i));
     }
@@ -56,7 +57,8 @@ FF_INLINE void each_word(const Span& span, int64_t begin, int64_t end, Body body
 template <class Test>
 FF_INLINE uint32_t word_where(const Keys& keys, Test test) {
   uint32_t word = 0;
-  FF_UNROLL for (int v = 0; v < kPerWord; ++v) word |= to_bits(test(keys[v], v)) << v * kLanes;
+  FF_UNROLL
+  for (int v = 0; v < kPerWord; ++v) word |= to_bits(test(keys[v], v)) << v * kLanes;
   return word;
 }
 

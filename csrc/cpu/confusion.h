@@ -35,9 +35,11 @@ class Columns {
     for (int64_t r = 0; r < height; r += 4)
       for (int64_t c = 0; c < width; c += 4) {
         Quad block[4];
-        FF_UNROLL for (int i = 0; i < 4; ++i) block[i] = load<Quad>(from + (r + i) * from_stride + c);
+        FF_UNROLL
+        for (int i = 0; i < 4; ++i) block[i] = load<Quad>(from + (r + i) * from_stride + c);
         transpose(block);
-        FF_UNROLL for (int i = 0; i < 4; ++i) store(to + (c + i) * to_stride + r, block[i]);
+        FF_UNROLL
+        for (int i = 0; i < 4; ++i) store(to + (c + i) * to_stride + r, block[i]);
       }
   }
 
@@ -59,7 +61,8 @@ inline Errors narrow_errors(const Confusion& job, int64_t begin, int64_t end) {
     const int64_t count = smaller<int64_t>(kLanes, end - begin);
     tile.read(begin, count);
     Floats peak = splat(kLowest), total{}, own{};
-    for (int64_t c = 0; c < classes; ++c) peak = larger(tile.columns[c], peak), total += tile.columns[c];
+    for (int64_t c = 0; c < classes; ++c)
+      peak = larger(tile.columns[c], peak), total += tile.columns[c];
     for (int64_t r = 0; r < count; ++r) own[r] = tile.columns[job.labels[begin + r]][r];
     const Floats spread = logarithm(exponentiate_all(tile.data(), classes, peak));
     const Ints live = lane_numbers() < static_cast<uint32_t>(count);
@@ -72,7 +75,8 @@ inline Errors narrow_errors(const Confusion& job, int64_t begin, int64_t end) {
 
 // A row where it lies if it can be; its last vector then overlaps the one before.
 FF_INLINE const float* wide_row(const View& view, int64_t row, float* spare) {
-  if (view.type == Type::f32 && view.step == 4) return reinterpret_cast<float*>(row_address(view, row));
+  if (view.type == Type::f32 && view.step == 4)
+    return reinterpret_cast<float*>(row_address(view, row));
   read_row(view, row, spare);
   return spare;
 }
@@ -92,7 +96,8 @@ inline Errors wide_errors(const Confusion& job, int64_t begin, int64_t end) {
       const Floats last = load(z + classes - kLanes);
       Floats peak[2] = {last, splat(kLowest)}, total[2] = {fresh ? last : Floats{}};
       in_blocks<2>(whole, [&](int64_t first, auto block) __attribute__((always_inline)) {
-        FF_UNROLL for (int i = 0; i < block.value; ++i) {
+        FF_UNROLL
+        for (int i = 0; i < block.value; ++i) {
           const Floats x = load(z + (first + i) * kLanes);
           peak[i] = larger(x, peak[i]), total[i] += x;
         }
@@ -102,8 +107,10 @@ inline Errors wide_errors(const Confusion& job, int64_t begin, int64_t end) {
       sums[r] = exponentiate_all(z, whole, splat(peaks[r]));
       lasts[r] = fresh ? last - peaks[r] : splat(-kInfinity);
     }
-    exponentiate_all(reinterpret_cast<float*>(lasts), count, Floats{}, reinterpret_cast<float*>(lasts));
-    for (int64_t r = 0; r < kLanes; ++r) totals[r] = r < count ? reduce(sums[r] + lasts[r], kAdd) : 1;
+    exponentiate_all(reinterpret_cast<float*>(lasts), count, Floats{},
+                     reinterpret_cast<float*>(lasts));
+    for (int64_t r = 0; r < kLanes; ++r)
+      totals[r] = r < count ? reduce(sums[r] + lasts[r], kAdd) : 1;
     const Floats peak = load(peaks), spread = logarithm(load(totals));
     right += peak - load(owns) + spread, all += peak - load(means) + spread;
     scatter<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count, peak + spread);
@@ -121,18 +128,22 @@ void each_row_block(const View& logits, int64_t block_rows, Body body) {
   });
 }
 
-FF_INLINE int64_t rows_a_block(const View& logits) { return logits.width <= kNarrow ? 128 : logits.width <= 2048 ? 16 : 2; }
+FF_INLINE int64_t rows_a_block(const View& logits) {
+  return logits.width <= kNarrow ? 128 : logits.width <= 2048 ? 16 : 2;
+}
 
 void confusion_forward(const Confusion& job) {
   const int64_t rows = job.logits.rows, classes = job.logits.width, size = rows_a_block(job.logits);
   const Buffer<Errors> blocks(1, rows / size + 1);
   each_row_block(job.logits, size, [&](int64_t block, int64_t begin, int64_t end) {
-    blocks[block] = classes <= kNarrow ? narrow_errors(job, begin, end) : wide_errors(job, begin, end);
+    blocks[block] =
+        classes <= kNarrow ? narrow_errors(job, begin, end) : wide_errors(job, begin, end);
   });
   double right = 0, all = 0;
   for (int64_t block = 0; block * size < rows; ++block)
     right += blocks[block].right / rows, all += blocks[block].all / rows;
-  const double wrong = (classes * all - right) / (classes - 1), sign = (right > wrong) - (right < wrong);
+  const double wrong = (classes * all - right) / (classes - 1),
+               sign = (right > wrong) - (right < wrong);
   job.result[0] = __builtin_log1p(__builtin_exp(-right)) + __builtin_log1p(__builtin_exp(-wrong)) +
                   __builtin_fabs(right - wrong);
   job.result[1] = sign - 1 / (1 + __builtin_exp(right));
@@ -149,7 +160,8 @@ void confusion_backward(const Confusion& job) {
       const bool direct = job.gradient.type == Type::f32 && job.gradient.step == 4;
       for (int64_t row = begin, tail = classes - kLanes; row < end; ++row) {
         const float* z = wide_row(job.logits, row, spare);
-        float* out = direct ? reinterpret_cast<float*>(row_address(job.gradient, row)) : spare + padded(classes);
+        float* out = direct ? reinterpret_cast<float*>(row_address(job.gradient, row))
+                            : spare + padded(classes);
         const Floats offset = splat(job.log_sums[row]);
         exponentiate_all(z, (classes - 1) / kLanes, offset, out, right + wrong, -each);
         exponentiate_all(z + tail, 1, offset, out + tail, right + wrong, -each);
@@ -161,7 +173,8 @@ void confusion_backward(const Confusion& job) {
     Columns tile(job.logits);
     for (float* z = tile.data(); begin < end; begin += kLanes) {
       const int64_t count = smaller<int64_t>(kLanes, end - begin);
-      const Floats log_sums = gather<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count);
+      const Floats log_sums =
+          gather<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count);
       tile.read(begin, count);
       exponentiate_all(z, classes, log_sums, z, right + wrong, -each);
       for (int64_t r = 0; r < count; ++r) z[job.labels[begin + r] * kLanes + r] += each - right;

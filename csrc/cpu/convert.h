@@ -45,8 +45,10 @@ FF_INLINE Floats from_f16(Shorts x) {
   return (Floats)vcvt_f32_f16((float16x4_t)x);
 #else
   const Bits bits = widen(x), magnitude = (bits & 0x7FFF) << 13;
-  const Bits finite = (Bits)((Floats)magnitude * 0x1p112f);  // the two exponent biases differ by 112
-  return (Floats)((magnitude >= 0x7C00u << 13 ? magnitude | 0x7F800000 : finite) | bits >> 15 << 31);
+  const Bits finite =
+      (Bits)((Floats)magnitude * 0x1p112f);  // the two exponent biases differ by 112
+  return (Floats)((magnitude >= 0x7C00u << 13 ? magnitude | 0x7F800000 : finite) |
+                  bits >> 15 << 31);
 #endif
 }
 
@@ -71,9 +73,12 @@ FF_INLINE Shorts to_f16(Floats x) {
 
 template <Type T>
 FF_INLINE Floats load_as(const void* from) {
-  if constexpr (T == Type::bf16) return from_bf16(load<Shorts>(from));
-  else if constexpr (T == Type::f16) return from_f16(load<Shorts>(from));
-  else if constexpr (T == Type::f32) return load(from);
+  if constexpr (T == Type::bf16)
+    return from_bf16(load<Shorts>(from));
+  else if constexpr (T == Type::f16)
+    return from_f16(load<Shorts>(from));
+  else if constexpr (T == Type::f32)
+    return load(from);
   else {
     VectorOf<double, kLanes>::type wide;
     memcpy(&wide, from, sizeof wide);
@@ -83,9 +88,12 @@ FF_INLINE Floats load_as(const void* from) {
 
 template <Type T>
 FF_INLINE void store_as(void* to, Floats value) {
-  if constexpr (T == Type::bf16) store(to, to_bf16(value));
-  else if constexpr (T == Type::f16) store(to, to_f16(value));
-  else if constexpr (T == Type::f32) store(to, value);
+  if constexpr (T == Type::bf16)
+    store(to, to_bf16(value));
+  else if constexpr (T == Type::f16)
+    store(to, to_f16(value));
+  else if constexpr (T == Type::f32)
+    store(to, value);
   else {
     const auto wide = __builtin_convertvector(value, VectorOf<double, kLanes>::type);
     memcpy(to, &wide, sizeof wide);
@@ -100,10 +108,14 @@ struct TypeTag {
 // Calls body(TypeTag<type>), turning a run-time floating type into a compile-time one.
 template <class Body>
 FF_INLINE void with_type(Type type, Body body) {
-  if (type == Type::f32) body(TypeTag<Type::f32>{});
-  else if (type == Type::bf16) body(TypeTag<Type::bf16>{});
-  else if (type == Type::f16) body(TypeTag<Type::f16>{});
-  else body(TypeTag<Type::f64>{});
+  if (type == Type::f32)
+    body(TypeTag<Type::f32>{});
+  else if (type == Type::bf16)
+    body(TypeTag<Type::bf16>{});
+  else if (type == Type::f16)
+    body(TypeTag<Type::f16>{});
+  else
+    body(TypeTag<Type::f64>{});
 }
 
 }  // namespace

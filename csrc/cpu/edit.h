@@ -122,8 +122,7 @@ class Editor {
 void edit(const Edit& job) {
   const bool reused = job.h.rows > 2 * kTile;
   const bool symmetric = job.a.data == job.b.data && job.a.step == job.b.step &&
-                         job.a.type == job.b.type &&
-                         row_address(job.a, 1) == row_address(job.b, 1);
+                         job.a.type == job.b.type && row_address(job.a, 1) == row_address(job.b, 1);
   const View stored_a = untransposed(job.a), stored_b = untransposed(job.b);
   const bool as_stored = job.h.rows <= 2 && job.a.rows >= 16 && stored_a.data && stored_b.data;
   const Matrix a(as_stored ? stored_a : job.a, reused);
@@ -134,7 +133,8 @@ void edit(const Edit& job) {
   const double cost = job.h.width * (2.0 * job.a.rows + 4);
   in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
     Editor editor(job, {a, symmetric ? a : b, center, shift, gate, as_stored}, end - begin);
-    for (; begin < end; begin += kTile) editor.edit_tile(begin, smaller<int64_t>(kTile, end - begin));
+    for (; begin < end; begin += kTile)
+      editor.edit_tile(begin, smaller<int64_t>(kTile, end - begin));
   });
 }
 

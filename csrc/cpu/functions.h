@@ -11,8 +11,10 @@ constexpr float kLn2 = 0.693147180560f;
 // c0 + c1 x + c2 x^2 + ...
 template <class... Rest>
 FF_INLINE Floats polynomial(Floats x, float c0, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return splat(c0);
-  else return c0 + x * polynomial(x, rest...);
+  if constexpr (sizeof...(rest) == 0)
+    return splat(c0);
+  else
+    return c0 + x * polynomial(x, rest...);
 }
 
 // Replaces each x by exp(x); results under 1e-38 are 0, and those over 1e38 are infinite.
@@ -22,17 +24,22 @@ FF_INLINE void exponentiate(Floats (&x)[N]) {
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits; 127 is the exponent bias.
   constexpr float kRound = 0x1.8p23f + 127;
   Floats biased[N], sum[N];
-  FF_UNROLL for (int i = 0; i < N; ++i) x[i] = smaller(splat(88.8f), larger(splat(-88.0f), x[i]));
-  FF_UNROLL for (int i = 0; i < N; ++i) biased[i] = x[i] * (1 / kLn2) + kRound;
-  FF_UNROLL for (int i = 0; i < N; ++i) {
+  FF_UNROLL
+  for (int i = 0; i < N; ++i) x[i] = smaller(splat(88.8f), larger(splat(-88.0f), x[i]));
+  FF_UNROLL
+  for (int i = 0; i < N; ++i) biased[i] = x[i] * (1 / kLn2) + kRound;
+  FF_UNROLL
+  for (int i = 0; i < N; ++i) {
     const Floats n = biased[i] - kRound;
     x[i] = x[i] - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
     sum[i] = splat(1 / 720.0f);
   }
   constexpr float kTaylor[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
-  FF_UNROLL for (int term = 0; term < 6; ++term)
-    FF_UNROLL for (int i = 0; i < N; ++i) sum[i] = sum[i] * x[i] + kTaylor[term];
-  FF_UNROLL for (int i = 0; i < N; ++i) x[i] = sum[i] * (Floats)((Bits)biased[i] << 23);
+  FF_UNROLL
+  for (int term = 0; term < 6; ++term) FF_UNROLL
+  for (int i = 0; i < N; ++i) sum[i] = sum[i] * x[i] + kTaylor[term];
+  FF_UNROLL
+  for (int i = 0; i < N; ++i) x[i] = sum[i] * (Floats)((Bits)biased[i] << 23);
 }
 
 FF_INLINE Floats exponential(Floats x) {

@@ -22,13 +22,15 @@ inline void through_head(const float* const* x, int64_t rows, const View& weight
 
 // Reading the weights costs the most, so the rows and the basis go through them together.
 inline void smooth_few_rows(const SmoothHead& job) {
-  const int64_t rows = job.h.rows, d = job.h.width, classes = job.out.width, width = padded(classes);
+  const int64_t rows = job.h.rows, d = job.h.width, classes = job.out.width,
+                width = padded(classes);
   // A single draw is edited first, and then needs no directions.
   const int64_t rank = job.samples == 1 ? 0 : job.basis.rows;
   const Matrix basis(rank ? job.basis : View()), center(job.center), bias(job.bias);
   const Buffer<> features(rows, spaced(d)), products(rows + rank, width);
   const Buffer<const float*> x(1, rows + rank);
-  for (int64_t i = 0; i < rows + rank; ++i) x[i] = i < rows ? features + i * spaced(d) : basis[i - rows];
+  for (int64_t i = 0; i < rows + rank; ++i)
+    x[i] = i < rows ? features + i * spaced(d) : basis[i - rows];
   for (int64_t i = 0; i < rows; ++i) read_row(job.h, i, features + i * spaced(d));
   if (!rank) {
     const View own = view_of(features, rows, d, spaced(d));

@@ -14,7 +14,8 @@
 namespace ff {
 
 const Kernels FF_KERNELS = {
-    edit, smooth_logits, smooth_head, aggregate, make_mask, step, confusion_forward, confusion_backward,
+    edit,      smooth_logits, smooth_head,       aggregate,
+    make_mask, step,          confusion_forward, confusion_backward,
 };
 
 }  // namespace ff

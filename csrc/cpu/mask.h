@@ -13,19 +13,23 @@ inline void sigmoid_mask(Spans spans, const MaskSettings& settings) {
   // The threshold lies between its values at 0 and at 1, so most words need no exp.
   const float at_zero = sigmoid_threshold(splat(0), gamma, tau)[0];
   const float at_one = sigmoid_threshold(splat(1), gamma, tau)[0];
-  const float surely = 0.9999f * smaller(at_zero, at_one), never = 1.0001f * larger(at_zero, at_one);
+  const float surely = 0.9999f * smaller(at_zero, at_one),
+              never = 1.0001f * larger(at_zero, at_one);
   each_chunk_in_parallel(spans, [=](const Span& span, int64_t begin, int64_t end, int64_t) {
-    each_word(span, begin, end, [=, bits = span.bits](int64_t word, const Keys& keys, uint32_t live) {
-      Ints largest = keys[0];
-      FF_UNROLL for (int v = 1; v < kPerWord; ++v) largest = larger(largest, keys[v]);
-      if (to_bits((Floats)largest < surely) == (1u << kLanes) - 1) return void(bits[word] = live);
-      uint32_t kept = word_where(keys, [=](Ints key, int) { return (Floats)key < surely; });
-      if (kept != word_where(keys, [=](Ints key, int) { return (Floats)key <= never; }))
-        kept = word_where(keys, [=](Ints key, int) {
-          return (Floats)key < sigmoid_threshold((Floats)key, gamma, tau);
+    each_word(
+        span, begin, end, [=, bits = span.bits](int64_t word, const Keys& keys, uint32_t live) {
+          Ints largest = keys[0];
+          FF_UNROLL
+          for (int v = 1; v < kPerWord; ++v) largest = larger(largest, keys[v]);
+          if (to_bits((Floats)largest < surely) == (1u << kLanes) - 1)
+            return void(bits[word] = live);
+          uint32_t kept = word_where(keys, [=](Ints key, int) { return (Floats)key < surely; });
+          if (kept != word_where(keys, [=](Ints key, int) { return (Floats)key <= never; }))
+            kept = word_where(keys, [=](Ints key, int) {
+              return (Floats)key < sigmoid_threshold((Floats)key, gamma, tau);
+            });
+          bits[word] = kept & live;
         });
-      bits[word] = kept & live;
-    });
   });
 }
 
@@ -36,20 +40,25 @@ inline void stochastic_mask(Spans spans, const MaskSettings& settings) {
     Bits random[kPerWord][4];
     each_word(span, begin, end, [&](int64_t word, const Keys& keys, uint32_t live) {
       if (word % 4 == 0) {
-        FF_UNROLL for (int v = 0; v < kPerWord; ++v)
+        FF_UNROLL
+        for (int v = 0; v < kPerWord; ++v)
           mask_words(random[v], lane_numbers() + v * kLanes, span.index, word / 4, seed);
       }
-      span.bits[word] = live & word_where(keys, [&](Ints key, int v) {
-        return uniform(random[v][word % 4]) < sigmoid_threshold((Floats)key, gamma, tau);
-      });
+      span.bits[word] =
+          live & word_where(keys, [&](Ints key, int v) {
+            return uniform(random[v][word % 4]) < sigmoid_threshold((Floats)key, gamma, tau);
+          });
     });
   });
 }
 
 void make_mask(Spans spans, MaskSettings settings) {
-  if (settings.rule == MaskRule::sigmoid) sigmoid_mask(spans, settings);
-  else if (settings.rule == MaskRule::stochastic) stochastic_mask(spans, settings);
-  else TopShare(spans, settings.keep).run();
+  if (settings.rule == MaskRule::sigmoid)
+    sigmoid_mask(spans, settings);
+  else if (settings.rule == MaskRule::stochastic)
+    stochastic_mask(spans, settings);
+  else
+    TopShare(spans, settings.keep).run();
 }
 
 }  // namespace

@@ -15,7 +15,8 @@ inline void draw_noise(uint64_t seed, Bits row_low, Bits row_high, Bits draw, in
   for (int64_t group = 0; 4 * group < rank; ++group, out += 4) {
     Bits words[4] = {draw, Bits{} + static_cast<uint32_t>(group), row_low, row_high};
     philox(words, seed);
-    FF_UNROLL for (int pair = 0; pair < 4; pair += 2) {
+    FF_UNROLL
+    for (int pair = 0; pair < 4; pair += 2) {
       const Floats radius = deviation * square_root(-2 * logarithm(uniform(words[pair])));
       Floats cosine, sine;
       unit_circle(uniform(words[pair + 1]), cosine, sine);

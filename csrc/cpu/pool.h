@@ -58,10 +58,12 @@ class Pool {
   template <int N>
   FF_INLINE void add_scaled(float* const* draws, const float (&scales)[N]) {
     float *total = total_, *rows[N];
-    FF_UNROLL for (int n = 0; n < N; ++n) rows[n] = draws[n];
+    FF_UNROLL
+    for (int n = 0; n < N; ++n) rows[n] = draws[n];
     for (int64_t i = 0, width = width_; i < width; i += kLanes) {
       Floats sum{};
-      FF_UNROLL for (int n = 0; n < N; ++n) sum += load(rows[n] + i) * scales[n];
+      FF_UNROLL
+      for (int n = 0; n < N; ++n) sum += load(rows[n] + i) * scales[n];
       store(total + i, load(total + i) + sum);
     }
   }
@@ -76,14 +78,18 @@ class Pool {
       constexpr int N = decltype(block)::value;
       float *rows[N], scales[N];
       Floats sums[N] = {};
-      FF_UNROLL for (int n = 0; n < N; ++n) rows[n] = draws_[first + n];
+      FF_UNROLL
+      for (int n = 0; n < N; ++n) rows[n] = draws_[first + n];
       for (int64_t i = 0; i < width; i += kLanes) {
         Floats terms[N];
-        FF_UNROLL for (int n = 0; n < N; ++n) terms[n] = load(rows[n] + i) - peak;
+        FF_UNROLL
+        for (int n = 0; n < N; ++n) terms[n] = load(rows[n] + i) - peak;
         exponentiate(terms);
-        FF_UNROLL for (int n = 0; n < N; ++n) store(rows[n] + i, terms[n]), sums[n] += terms[n];
+        FF_UNROLL
+        for (int n = 0; n < N; ++n) store(rows[n] + i, terms[n]), sums[n] += terms[n];
       }
-      FF_UNROLL for (int n = 0; n < N; ++n) {
+      FF_UNROLL
+      for (int n = 0; n < N; ++n) {
         scales[n] = 1 / reduce(sums[n], kAdd);
         in_range &= scales[n] > 1e-9f && scales[n] < 1e6f;
       }
@@ -108,9 +114,11 @@ class Pool {
       Floats sum = load(total_ + i) * exponential(before - peak);
       in_blocks<4>(count, [&](int64_t first, auto block) __attribute__((always_inline)) {
         Floats terms[decltype(block)::value];
-        FF_UNROLL for (int n = 0; n < block.value; ++n) terms[n] = load(draws_[first + n] + i) - peak;
+        FF_UNROLL
+        for (int n = 0; n < block.value; ++n) terms[n] = load(draws_[first + n] + i) - peak;
         exponentiate(terms);
-        FF_UNROLL for (int n = 0; n < block.value; ++n) sum += terms[n];
+        FF_UNROLL
+        for (int n = 0; n < block.value; ++n) sum += terms[n];
       });
       store(total_ + i, sum), store(peak_ + i, peak);
     }

@@ -13,16 +13,21 @@ void dot_block(const float* const* x, const float* m, int64_t m_stride, int64_t 
   Floats sums[Rows][4] = {};
   for (int64_t i = 0; i < width; i += kLanes) {
     Floats row[Rows];
-    FF_UNROLL for (int r = 0; r < Rows; ++r) row[r] = load(x[r] + i);
-    FF_UNROLL for (int c = 0; c < Columns; ++c) {
+    FF_UNROLL
+    for (int r = 0; r < Rows; ++r) row[r] = load(x[r] + i);
+    FF_UNROLL
+    for (int c = 0; c < Columns; ++c) {
       const Floats column = load(m + c * m_stride + i);
-      FF_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] += row[r] * column;
+      FF_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][c] += row[r] * column;
     }
   }
   // Every block shape adds in this order, so a row's result does not depend on its neighbours.
-  FF_UNROLL for (int r = 0; r < Rows; ++r) {
+  FF_UNROLL
+  for (int r = 0; r < Rows; ++r) {
     Quad q[4];
-    FF_UNROLL for (int c = 0; c < 4; ++c) q[c] = fold_to_quad(sums[r][c], kAdd);
+    FF_UNROLL
+    for (int c = 0; c < 4; ++c) q[c] = fold_to_quad(sums[r][c], kAdd);
     transpose(q);
     const Quad totals = (q[0] + q[1]) + (q[2] + q[3]);
     memcpy(out + r * out_stride, &totals, Columns * sizeof(float));
@@ -50,19 +55,24 @@ template <int Rows, int Vectors>
 FF_INLINE void combine_block(const float* const* x, Weights weights, const float* m,
                              int64_t m_stride, int64_t rank, int64_t at, float* const* out) {
   Floats sums[Rows][Vectors];
-  FF_UNROLL for (int r = 0; r < Rows; ++r)
-    FF_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(x[r] + at + v * kLanes);
+  FF_UNROLL
+  for (int r = 0; r < Rows; ++r) FF_UNROLL
+  for (int v = 0; v < Vectors; ++v) sums[r][v] = load(x[r] + at + v * kLanes);
   const float *basis = m + at, *weight = weights.data;
   for (int64_t j = 0; j < rank; ++j, basis += m_stride, weight += weights.column_stride) {
     Floats factor[Rows];
-    FF_UNROLL for (int r = 0; r < Rows; ++r) factor[r] = splat(weight[r * weights.row_stride]);
-    FF_UNROLL for (int v = 0; v < Vectors; ++v) {
+    FF_UNROLL
+    for (int r = 0; r < Rows; ++r) factor[r] = splat(weight[r * weights.row_stride]);
+    FF_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       const Floats direction = load(basis + v * kLanes);
-      FF_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] += factor[r] * direction;
+      FF_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v] += factor[r] * direction;
     }
   }
-  FF_UNROLL for (int r = 0; r < Rows; ++r)
-    FF_UNROLL for (int v = 0; v < Vectors; ++v) store(out[r] + at + v * kLanes, sums[r][v]);
+  FF_UNROLL
+  for (int r = 0; r < Rows; ++r) FF_UNROLL
+  for (int v = 0; v < Vectors; ++v) store(out[r] + at + v * kLanes, sums[r][v]);
 }
 
 template <int Rows>
@@ -70,7 +80,8 @@ void combine_rows(const float* const* x, Weights weights, const float* m, int64_
                   int64_t rank, int64_t width, float* const* out) {
   const float* from[Rows];
   float* to[Rows];
-  FF_UNROLL for (int r = 0; r < Rows; ++r) from[r] = x[r], to[r] = out[r];
+  FF_UNROLL
+  for (int r = 0; r < Rows; ++r) from[r] = x[r], to[r] = out[r];
   in_blocks<4>(width / kLanes, [&](int64_t v, auto vectors) __attribute__((always_inline)) {
     combine_block<Rows, decltype(vectors)::value>(from, weights, m, m_stride, rank, v * kLanes, to);
   });

@@ -32,9 +32,11 @@ inline void read_row(const View& view, int64_t row, float* to) {
     int64_t i = 0;
     if (step == size_of(T))
       for (; i + kLanes <= width; i += kLanes) store(to + i, load_as<T>(from + i * size_of(T)));
-    for (; i + kLanes <= width; i += kLanes) store(to + i, gather<T>(from + i * step, step, kLanes));
+    for (; i + kLanes <= width; i += kLanes)
+      store(to + i, gather<T>(from + i * step, step, kLanes));
     if (i == width) return;
-    if (step != size_of(T) || i == 0) return store(to + i, gather<T>(from + i * step, step, width - i));
+    if (step != size_of(T) || i == 0)
+      return store(to + i, gather<T>(from + i * step, step, width - i));
     store(to + i, Floats{});  // then a last vector that overlaps the one before
     store(to + width - kLanes, load_as<T>(from + (width - kLanes) * size_of(T)));
   });
@@ -48,9 +50,11 @@ inline void write_row(const View& view, int64_t row, const float* from) {
     int64_t i = 0;
     if (step == size_of(T))
       for (; i + kLanes <= width; i += kLanes) store_as<T>(to + i * size_of(T), load(from + i));
-    for (; i + kLanes <= width; i += kLanes) scatter<T>(to + i * step, step, kLanes, load(from + i));
+    for (; i + kLanes <= width; i += kLanes)
+      scatter<T>(to + i * step, step, kLanes, load(from + i));
     if (i == width) return;
-    if (step != size_of(T) || i == 0) return scatter<T>(to + i * step, step, width - i, load(from + i));
+    if (step != size_of(T) || i == 0)
+      return scatter<T>(to + i * step, step, width - i, load(from + i));
     store_as<T>(to + (width - kLanes) * size_of(T), load(from + width - kLanes));
   });
 }
@@ -108,12 +112,16 @@ class Matrix {
     constexpr int64_t kSpan = 64;  // columns whose source stays in L1 while every row visits it
     for (int64_t first = 0; first < width; first += kSpan)
       for (int64_t row = 0; row < whole; row += 4)
-        for (int64_t column = first, last = smaller(first + kSpan, width); column < last; column += 4) {
+        for (int64_t column = first, last = smaller(first + kSpan, width); column < last;
+             column += 4) {
           Quad block[4];
-          FF_UNROLL for (int i = 0; i < 4; ++i)
-            block[i] = column + i < columns ? load<Quad>(from + (column + i) * step + row * 4) : Quad{};
+          FF_UNROLL
+          for (int i = 0; i < 4; ++i)
+            block[i] =
+                column + i < columns ? load<Quad>(from + (column + i) * step + row * 4) : Quad{};
           transpose(block);
-          FF_UNROLL for (int i = 0; i < 4; ++i) store(to + (row + i) * gap + column, block[i]);
+          FF_UNROLL
+          for (int i = 0; i < 4; ++i) store(to + (row + i) * gap + column, block[i]);
         }
     return whole;
   }

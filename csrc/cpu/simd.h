@@ -54,9 +54,13 @@ FF_INLINE void store(void* to, V value) {
 }
 
 template <class T>
-FF_INLINE T larger(T a, T b) { return a > b ? a : b; }
+FF_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
 template <class T>
-FF_INLINE T smaller(T a, T b) { return a < b ? a : b; }
+FF_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 // Against a constant, GCC turns the templates above into a compare and a blend.
 #if defined(FF_AVX512)

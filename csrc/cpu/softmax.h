@@ -7,7 +7,7 @@
 namespace ff {
 namespace {
 
-constexpr float kLowest = -3.4e38f;  // a finite peak, so that -inf minus it is not NaN
+constexpr float kLowest = -__FLT_MAX__;  // a finite peak, so that -inf minus it is not NaN
 
 // Logits past the last class are -inf, so that they add nothing to a softmax.
 FF_INLINE void mask_padding(float* logits, int64_t classes) {
@@ -31,9 +31,11 @@ FF_INLINE Floats exponentiate_all(const float* x, int64_t vectors, Floats offset
   Floats sum{};
   in_blocks<4>(vectors, [&](int64_t first, auto count) __attribute__((always_inline)) {
     Floats terms[decltype(count)::value];
-    FF_UNROLL for (int i = 0; i < count.value; ++i) terms[i] = load(x + (first + i) * kLanes) - offset;
+    FF_UNROLL
+    for (int i = 0; i < count.value; ++i) terms[i] = load(x + (first + i) * kLanes) - offset;
     exponentiate(terms);
-    FF_UNROLL for (int i = 0; i < count.value; ++i) {
+    FF_UNROLL
+    for (int i = 0; i < count.value; ++i) {
       sum += terms[i];
       if (out) store(out + (first + i) * kLanes, terms[i] * scale + shift);
     }

@@ -34,13 +34,16 @@ void step_chunk(const Span span, int64_t begin, int64_t end, const StepSettings 
   int64_t i = begin;
   for (; i + 32 <= end; i += 32) {
     const uint32_t bits = span.bits[i / 32];
-    FF_UNROLL for (int line = 2048; line < 2048 + 32 * size; line += 64)
-      __builtin_prefetch(span.weights + i * size + line), __builtin_prefetch(span.values + i * size + line);
+    FF_UNROLL
+    for (int line = 2048; line < 2048 + 32 * size; line += 64)
+      __builtin_prefetch(span.weights + i * size + line),
+          __builtin_prefetch(span.values + i * size + line);
     if (!bits) continue;
-    FF_UNROLL for (int lane = 0; lane < 32; lane += kLanes)
+    FF_UNROLL
+    for (int lane = 0; lane < 32; lane += kLanes)
       step_vector<kind, T>(settings, bits >> lane, span.weights + (i + lane) * size,
-                              span.values + (i + lane) * size, state(span.first, i + lane),
-                              state(span.second, i + lane));
+                           span.values + (i + lane) * size, state(span.first, i + lane),
+                           state(span.second, i + lane));
   }
   for (; i < end; i += kLanes) {  // the last word goes through copies that are a vector long
     const int64_t count = smaller<int64_t>(kLanes, end - i);
@@ -63,9 +66,12 @@ void step(Spans spans, StepSettings settings) {
     with_type(span.type, [&](auto tag) {
       constexpr Type T = decltype(tag)::value;
       if constexpr (T != Type::f64) {
-        if (settings.kind == Optimizer::plain) step_chunk<Optimizer::plain, T>(span, begin, end, settings);
-        else if (settings.kind == Optimizer::adamw) step_chunk<Optimizer::adamw, T>(span, begin, end, settings);
-        else step_chunk<Optimizer::momentum, T>(span, begin, end, settings);
+        if (settings.kind == Optimizer::plain)
+          step_chunk<Optimizer::plain, T>(span, begin, end, settings);
+        else if (settings.kind == Optimizer::adamw)
+          step_chunk<Optimizer::adamw, T>(span, begin, end, settings);
+        else
+          step_chunk<Optimizer::momentum, T>(span, begin, end, settings);
       }
     });
   });

@@ -21,9 +21,12 @@ class TopShare {
       split();
       for (int64_t chunk = 0; chunk < spans_.chunks; ++chunk)
         above += lists_[chunk].above, inside += lists_[chunk].inside;
-      if (above > keep_) low_ = high_ + 1, high_ = kTop;  // the sample misled us
-      else if (above + inside < keep_) high_ = low_ - 1, low_ = 0;
-      else return finish(keep_ - above);
+      if (above > keep_)
+        low_ = high_ + 1, high_ = kTop;  // the sample misled us
+      else if (above + inside < keep_)
+        high_ = low_ - 1, low_ = 0;
+      else
+        return finish(keep_ - above);
     }
   }
 
@@ -89,26 +92,30 @@ class TopShare {
   // Calls body(word, above, inside, keys) over a chunk.
   template <class Body>
   FF_INLINE void compare(const Span& span, int64_t begin, int64_t end, Body body) const {
-    each_word(span, begin, end, [=, low = low_, high = high_](int64_t word, const Keys& keys, uint32_t live) {
-      const uint32_t above = word_where(keys, [=](Ints key, int) { return key > high; });
-      const uint32_t below = word_where(keys, [=](Ints key, int) { return key < low; });
-      body(word, above & live, ~(above | below) & live, keys);
-    });
+    each_word(span, begin, end,
+              [=, low = low_, high = high_](int64_t word, const Keys& keys, uint32_t live) {
+                const uint32_t above = word_where(keys, [=](Ints key, int) { return key > high; });
+                const uint32_t below = word_where(keys, [=](Ints key, int) { return key < low; });
+                body(word, above & live, ~(above | below) & live, keys);
+              });
   }
 
   void split() {
-    each_chunk_in_parallel(spans_, [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
+    each_chunk_in_parallel(spans_, [&](const Span& span, int64_t begin, int64_t end,
+                                       int64_t chunk) {
       // Whether a word has a key inside cannot be predicted, so no branch asks until the end.
       uint32_t pending[kChunk / 32], *bits = span.bits;
       int32_t keys[kChunk], busy[kChunk / 32], words = 0;
       List list = {0, 0};
-      compare(span, begin, end, [&](int64_t word, uint32_t above, uint32_t inside, const Keys& own) {
-        bits[word] = above;
-        list.above += __builtin_popcount(above), list.inside += __builtin_popcount(inside);
-        FF_UNROLL for (int v = 0; v < kPerWord; ++v) store(keys + 32 * words + v * kLanes, own[v]);
-        pending[words] = inside, busy[words] = word - begin / 32;
-        words += inside != 0;
-      });
+      compare(span, begin, end,
+              [&](int64_t word, uint32_t above, uint32_t inside, const Keys& own) {
+                bits[word] = above;
+                list.above += __builtin_popcount(above), list.inside += __builtin_popcount(inside);
+                FF_UNROLL
+                for (int v = 0; v < kPerWord; ++v) store(keys + 32 * words + v * kLanes, own[v]);
+                pending[words] = inside, busy[words] = word - begin / 32;
+                words += inside != 0;
+              });
       lists_[chunk] = list;
       if (list.inside > kListed) return;
       Entry* entry = entries_ + chunk * kListed;
@@ -125,17 +132,20 @@ class TopShare {
   FF_INLINE void each_inside(const Span& span, int64_t begin, int64_t end, int64_t chunk,
                              Visit visit) const {
     if (const int32_t count = lists_[chunk].inside; count <= kListed) {
-      for (const Entry *entry = entries_ + chunk * kListed, *last = entry + count; entry < last; ++entry)
+      for (const Entry *entry = entries_ + chunk * kListed, *last = entry + count; entry < last;
+           ++entry)
         visit(entry->key, (begin + entry->position) / 32, 1u << entry->position % 32);
       return;
     }
     // Chunks are crowded when many keys are equal, such as zeros; those go a word at a time.
     compare(span, begin, end, [&](int64_t word, uint32_t, uint32_t inside, const Keys& keys) {
       int32_t flat[32];
-      FF_UNROLL for (int v = 0; v < kPerWord; ++v) store(flat + v * kLanes, keys[v]);
+      FF_UNROLL
+      for (int v = 0; v < kPerWord; ++v) store(flat + v * kLanes, keys[v]);
       while (inside) {
         const int32_t first = flat[__builtin_ctz(inside)];
-        const uint32_t same = inside & word_where(keys, [=](Ints key, int) { return key == first; });
+        const uint32_t same =
+            inside & word_where(keys, [=](Ints key, int) { return key == first; });
         visit(first, word, same);
         inside &= ~same;
       }
@@ -148,35 +158,38 @@ class TopShare {
     int64_t ties = select(answer, high, rank, [&](int64_t* counts, auto visit) {
       in_parallel(spans_.chunks, kChunk, [&](int64_t first, int64_t last) {
         int64_t own[kDigits] = {};
-        each_chunk(spans_, first, last, [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
-          each_inside(span, begin, end, chunk, [&](int32_t key, int64_t, uint32_t bits) {
-            visit(own, key, __builtin_popcount(bits));
-          });
-        });
+        each_chunk(spans_, first, last,
+                   [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
+                     each_inside(span, begin, end, chunk, [&](int32_t key, int64_t, uint32_t bits) {
+                       visit(own, key, __builtin_popcount(bits));
+                     });
+                   });
         for (int i = 0; i < kDigits; ++i)
           if (own[i]) __atomic_fetch_add(counts + i, own[i], __ATOMIC_RELAXED);
       });
     });
     // `above` now counts each chunk's ties, and then how many of them it may keep.
-    each_chunk_in_parallel(spans_, [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
-      int32_t equal = 0;
-      each_inside(span, begin, end, chunk, [&](int32_t key, int64_t word, uint32_t bits) {
-        span.bits[word] |= key > answer ? bits : 0;
-        equal += key == answer ? __builtin_popcount(bits) : 0;
-      });
-      lists_[chunk].above = equal;
-    });
+    each_chunk_in_parallel(
+        spans_, [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
+          int32_t equal = 0;
+          each_inside(span, begin, end, chunk, [&](int32_t key, int64_t word, uint32_t bits) {
+            span.bits[word] |= key > answer ? bits : 0;
+            equal += key == answer ? __builtin_popcount(bits) : 0;
+          });
+          lists_[chunk].above = equal;
+        });
     for (int64_t chunk = 0; chunk < spans_.chunks; ++chunk)
       ties -= lists_[chunk].above = smaller<int64_t>(lists_[chunk].above, ties);
-    each_chunk_in_parallel(spans_, [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
-      int32_t left = lists_[chunk].above;
-      if (!left) return;
-      each_inside(span, begin, end, chunk, [&](int32_t key, int64_t word, uint32_t bits) {
-        if (key != answer || !left) return;
-        while (__builtin_popcount(bits) > left) bits &= ~(0x80000000u >> __builtin_clz(bits));
-        span.bits[word] |= bits, left -= __builtin_popcount(bits);
-      });
-    });
+    each_chunk_in_parallel(
+        spans_, [&](const Span& span, int64_t begin, int64_t end, int64_t chunk) {
+          int32_t left = lists_[chunk].above;
+          if (!left) return;
+          each_inside(span, begin, end, chunk, [&](int32_t key, int64_t word, uint32_t bits) {
+            if (key != answer || !left) return;
+            while (__builtin_popcount(bits) > left) bits &= ~(0x80000000u >> __builtin_clz(bits));
+            span.bits[word] |= bits, left -= __builtin_popcount(bits);
+          });
+        });
   }
 
   const Spans spans_;

@@ -91,7 +91,8 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(Selection* state, Coun
   above += sum_before(own);
   for (int digit = top; digit > top - kEach; --digit) {
     const Count count = state->counts[digit];
-    if (above < keep && keep <= above + count) state->skipped = above, state->answer |= digit << shift;
+    if (above < keep && keep <= above + count)
+      state->skipped = above, state->answer |= digit << shift;
     above += count, state->counts[digit] = 0;
   }
 }
@@ -113,7 +114,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // One block hands the remaining places to the chunks' ties, in order.
-__global__ void __launch_bounds__(kThreads) share_kernel(Selection* state, Count keep, int64_t chunks) {
+__global__ void __launch_bounds__(kThreads)
+    share_kernel(Selection* state, Count keep, int64_t chunks) {
   const int64_t each = (chunks + kThreads - 1) / kThreads, begin = threadIdx.x * each;
   const int64_t end = begin + each < chunks ? begin + each : chunks;
   Count own = 0, *ties = state->ties();
@@ -137,7 +139,8 @@ __global__ void ties_kernel(const __grid_constant__ Table table, Selection* stat
     for (int i = 0; i < 4; ++i) {
       const bool equal = live[i] && keys[i] == answer;
       const uint32_t all = __ballot_sync(kWholeWarp, equal);
-      const uint32_t bits = __ballot_sync(kWholeWarp, equal && __popc(all & ((1u << lane) - 1)) < left);
+      const uint32_t bits =
+          __ballot_sync(kWholeWarp, equal && __popc(all & ((1u << lane) - 1)) < left);
       if (lane == 0 && bits) chunk.span.bits[word + i] |= bits;
       left -= __popc(bits);
     }

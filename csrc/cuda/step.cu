@@ -70,6 +70,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+const char* problem(int device) {
+  cudaFuncAttributes attributes;
+  return on_device(device,
+                   [&] { cudaFuncGetAttributes(&attributes, step_kernel<Optimizer::plain>); });
+}
+
 const char* step(Spans spans, StepSettings settings, int device, void* stream) {
   const auto kernel = settings.kind == Optimizer::plain   ? step_kernel<Optimizer::plain>
                       : settings.kind == Optimizer::adamw ? step_kernel<Optimizer::adamw>

@@ -44,8 +44,10 @@ __device__ __forceinline__ Chunk find_chunk(const Table& table) {
   int low = 0;
   for (int high = table.count - 1; low < high;) {
     const int middle = (low + high + 1) / 2;
-    if (table.items[middle].first_chunk <= number) low = middle;
-    else high = middle - 1;
+    if (table.items[middle].first_chunk <= number)
+      low = middle;
+    else
+      high = middle - 1;
   }
   const Span span = table.items[low];
   const int64_t begin = (number - span.first_chunk) * kChunk;
@@ -55,9 +57,12 @@ __device__ __forceinline__ Chunk find_chunk(const Table& table) {
 // Calls body(T{}) with the element type of a span.
 template <class Body>
 __device__ __forceinline__ void with_type(Type type, Body body) {
-  if (type == Type::f32) body(float{});
-  else if (type == Type::bf16) body(__nv_bfloat16{});
-  else body(__half{});
+  if (type == Type::f32)
+    body(float{});
+  else if (type == Type::bf16)
+    body(__nv_bfloat16{});
+  else
+    body(__half{});
 }
 
 #ifdef __CUDACC__  // the tests, which also run these kernels on a CPU, bring their own

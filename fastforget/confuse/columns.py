@@ -10,15 +10,15 @@ from fastforget.core.anatomy import Anatomy
 from fastforget.core.batches import Batch
 from fastforget.core.cohort import Summary, add_up, section
 from fastforget.core.columns import table_of
-from fastforget.core.edited import edits_of
-from fastforget.core.models import anchor, logits_of, private_copy
+from fastforget.core.edited import Edited, edits_of
+from fastforget.core.models import logits_of, private_copy
 from fastforget.core.moments import Moments, accumulate, check_width, zero_sums
 from fastforget.core.shares import Shares, on_member
 from fastforget.core.sites import Site
 from fastforget.core.task import Task
 from fastforget.core.updates import Update, moved
 from fastforget.evidence import backdoor
-from fastforget.evidence.feature import add_flips, flips
+from fastforget.evidence.feature import add_flips, flips, spread_out
 from fastforget.evidence.measure import tallies
 from fastforget.evidence.report import Report
 from fastforget.evidence.tally import count
@@ -77,21 +77,25 @@ class Leace(Impute):
         return -read @ _inverse(cross.T @ read), cross
 
 
-def _ignored(model: nn.Module, x: Tensor) -> Tensor:
-    """Columns that the model has forgotten already: a new prediction must not read them."""
-    with torch.enable_grad():
-        x = x.to(anchor(model)).clone().requires_grad_()
-        logits = logits_of(model, x)
-        weights = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
-        return torch.autograd.grad(logits, x, weights)[0].eq(0).all(0).cpu()
-
-
-def _probe(moments: Moments) -> Tensor:
-    """Made-up rows with the data's mean and spread; the server has no real ones."""
-    noise = torch.randn(64, moments.width, generator=torch.Generator().manual_seed(0))
+def ignored_columns(model: nn.Module, width: int) -> Tensor:
+    """Columns that an earlier job has erased, by an attached edit or in the first layer."""
+    ignored = torch.zeros(width, dtype=torch.bool)
+    while isinstance(model, Edited):
+        if model.side == "input" and isinstance(edit := model.edit, Edit):
+            ignored |= (edit.B @ edit.A.T + torch.eye(width).to(edit.A)).eq(0).all(0).cpu()
+        model = model.inner
+    first = next((layer for layer in model.modules() if isinstance(layer, nn.Linear)), None)
     return (
-        moments.mean.cpu() + noise * moments.spread().diagonal().cpu().clamp(min=0).sqrt()
-    ).float()
+        ignored | first.weight.eq(0).all(0).cpu()
+        if first and first.in_features == width
+        else ignored
+    )
+
+
+def blanking(chosen: Tensor) -> Edit:
+    """Sets the chosen columns to 0."""
+    columns = torch.eye(len(chosen))[:, chosen]
+    return Edit(-columns, columns, torch.zeros(len(chosen)))
 
 
 def erasing(model: nn.Module, erasure: Edit) -> nn.Module:
@@ -100,7 +104,10 @@ def erasing(model: nn.Module, erasure: Edit) -> nn.Module:
     attached = repaired(model, [Repair(Site("", "input"), erasure)])
     noise = torch.randn(16, len(erasure.center), generator=torch.Generator().manual_seed(0))
     x = erasure.center.cpu() + noise * (1 + erasure.center.cpu().abs())
-    anatomy = Anatomy(model, Batch(x))
+    try:
+        anatomy = Anatomy(model, Batch(x))
+    except IndexError:  # it looks columns up in an embedding, so no first layer reads them all
+        return attached
     for site, shape in anatomy.events:
         layer = anatomy.modules[site.module]
         if site.side == "input" and type(layer) is nn.Linear:
@@ -118,38 +125,41 @@ def refolded(model: nn.Module, erasure: Edit | None) -> nn.Module:
     return private_copy(model if erasure is None or edits_of(model) else erasing(model, erasure))
 
 
-def blanking(erasure: Edit, count: int) -> Edit:
-    """The first step of an erasure of `count` columns alone, which sets them to 0."""
-    return Edit(erasure.A[:, :count], erasure.B[:, :count], erasure.A[:, 0] * 0)
+def _unexplained(residual: Tensor, own: Tensor) -> Tensor:
+    """The share of variance that a prediction misses, along each independent direction."""
+    scale = own.diagonal().clamp(min=1e-20).rsqrt()
+    values, vectors = torch.linalg.eigh(own * scale.outer(scale))
+    whitening = (scale[:, None] * vectors / values.sqrt())[:, values > 1e-5]
+    return torch.linalg.eigvalsh(whitening.T @ residual @ whitening)
 
 
 def fit_erasure(task: Task, method: Impute | None, report: Report) -> tuple[Edit, Tensor]:
-    """The erasure, and values of the columns with which to test it."""
+    """The erasure, and which columns it erases."""
     total = task.total(input_moments, task.model)
     if not total:
         raise ValueError("data is empty, or no client has enough of it to share a summary")
     moments = Moments(total["sums"].cpu())
-    probe, covariance = _probe(moments), moments.spread()
-    chosen = task.target.column_mask(Batch(probe))
-    others = ~chosen & ~_ignored(task.model, probe)
+    covariance, chosen = moments.spread(), task.target.column_mask(Batch(moments.mean[None]))
+    others = ~chosen & ~ignored_columns(task.model, moments.width)
     if not others.any():
         raise ValueError("columns covers every column that the model reads, so nothing is left")
     blank = torch.eye(moments.width, dtype=torch.float64)[:, chosen]
     A = _prediction(covariance, chosen, others) - blank
-    unexplained = (A.T @ covariance @ A).trace() / covariance.diagonal()[chosen].sum().clamp(
-        min=1e-30
-    )
-    report.facts["share of the feature's variance in other columns"] = float(1 - unexplained)
-    if unexplained < 1e-4 and covariance.diagonal()[chosen].sum() > 0 and type(method) is Impute:
+    unexplained = _unexplained(A.T @ covariance @ A, covariance[chosen][:, chosen])
+    if len(unexplained):
+        report.facts["share of the feature's variance in other columns"] = float(
+            1 - unexplained.mean()
+        )
+    if type(method) is Impute and (unexplained < 1e-4).any():
         raise ValueError(
-            "the other columns determine these exactly, so removing them would change nothing. "
-            "List every column of the feature, such as all of its one-hot columns."
+            "the other columns determine some of these exactly, so removing them would change "
+            "nothing. List every column of a feature, such as all of its one-hot columns."
         )
     # The columns cancel exactly, and not just to rounding, if that comes first and is about 0.
     A, B = (method or Impute()).change(covariance, chosen, others)
     A, B = torch.cat([-blank, A], 1), torch.cat([blank, B], 1)
     center = moments.mean * ~chosen
-    return Edit(A, B, center, (center - moments.mean) @ A @ B.T), probe[:8, chosen]
+    return Edit(A, B, center, (center - moments.mean) @ A @ B.T), chosen
 
 
 @on_member
@@ -159,12 +169,12 @@ def measure_columns(
     update: Update,
     erasure: Edit | None,
     columns: Sequence[int],
-    values: Tensor,
 ) -> Summary:
     after = moved(model, update) if erasure is None else erasing(moved(model, update), erasure)
     parts = []
     for batch in shares.shareable(shares.member.kept(), 10_000).batches():
         x = table_of(batch, shares.member.name)
+        values = spread_out(x[:, list(columns)].unique(dim=0))
         with torch.no_grad():
             labels = logits_of(model, x).argmax(1) if batch.labels is None else batch.labels
             for column, own in (("original", model), ("unlearned", after)):
@@ -178,14 +188,11 @@ def measure_columns(
     return add_up(parts)
 
 
-def check_columns(
-    task: Task, report: Report, update: Update, erasure: Edit | None, values: Tensor
-) -> None:
+def check_columns(task: Task, report: Report, update: Update, erasure: Edit | None) -> None:
     arguments = {
         "update": update,
         "erasure": erasure,
         "columns": task.target.columns,
-        "values": values,
     }
     summary = task.total(measure_columns, task.model, None, **arguments)
     found = tallies(summary, "data")

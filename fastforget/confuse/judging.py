@@ -18,7 +18,7 @@ from fastforget.evidence.report import Report
 from fastforget.evidence.tally import Tally
 
 _RETAINED, _FORGOTTEN, _UNSEEN = 2000, 1000, 2000  # examples measured, over all members
-LEAST_TO_WATCH = 40
+LEAST_TO_WATCH = 12
 
 
 def watched(forget: Examples) -> tuple[Examples, Examples]:
@@ -37,6 +37,8 @@ def measure_scales(
     model: nn.Module, shares: Shares, update: Update, scales: Sequence[float], most: dict[str, int]
 ) -> Summary:
     parts = {"retain": shares.retain, "forget": shares.forget, "watch": watched(shares.forget)[1]}
+    if len(parts["watch"]) < max(1, shares.member.least_to_share):
+        parts["watch"] = shares.forget
     # The same examples in every round, so that rounds can be compared.
     shares = shares._replace(generator=torch.Generator().manual_seed(0))
     parts = {split: shares.shareable(parts[split], count) for split, count in most.items()}

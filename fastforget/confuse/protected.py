@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from fastforget.confuse.judging import Evidence, fill_report, judge
+from fastforget.confuse.judging import LEAST_TO_WATCH, Evidence, fill_report, judge
 from fastforget.confuse.steps import lower_margins, retained_usage, unlearn_shared
 from fastforget.core.cohort import Summary
 from fastforget.core.fedavg import averaged_update
@@ -30,13 +30,21 @@ class Protected:
     def __call__(self, task: Task, report: Report) -> nn.Module:
         search = _Search(task)
         shared = not task.target.classes and search.remove_shared(report)
+        if not task.target.classes and not shared and search.answers.get("novel"):
+            report.unverified.append(
+                "the data is unlike the retained, but what it taught did not give way"
+            )
+        if not task.target.classes and search.answers.get("too few"):
+            report.notes.append(
+                f"Under {LEAST_TO_WATCH} examples are too few to find a backdoor in."
+            )
         if task.target.classes:
             search.lower("watch", lambda evidence: evidence.accuracy("forget"), enough=0.2)
         elif task.holdout is not None:
             search.lower("forget", _leak, enough=5.0)
         elif not shared and task.past is None:
             raise ValueError(
-                "forget teaches nothing that retain does not, so all that is left is whether the "
+                "found nothing that only forget teaches, so all that is left is whether the "
                 "model has memorised it. To tell when that is undone, pass holdout: labelled "
                 "examples that the model never trained on."
             )
@@ -54,6 +62,7 @@ def _leak(evidence: Evidence) -> float | None:
 class _Search:
     first: Evidence  # of the original model
     now: Evidence
+    answers: Summary  # to the latest request for an update
 
     def __init__(self, task: Task) -> None:
         self.task, self.model, self.judged = task, task.model, False
@@ -77,6 +86,7 @@ class _Search:
         """The leaving members' mean update, and the multiples of it that are worth trying."""
         call = self.task.call(function, means=self.means, **settings)
         update, total = averaged_update(self.model, self.task.cohort, call, self.task.leaving)
+        self.answers = total
         # Members that forget different things each need their whole update, not a share of it.
         senders = float(total.get("senders", 1))
         larger = (
@@ -108,7 +118,11 @@ class _Search:
         if not update:
             return False
         found = self._judge(update, scales, "watch")
-        start = self.now.accuracy("forget") or 0.0
+        if (start := self.now.accuracy("forget")) is None:  # too few examples to report on
+            evidence = found[scales.index(1.0)]
+            if taken := self.harmless(evidence):
+                self.model, self.now = moved(self.model, update), evidence
+            return taken
         gains = [start - (evidence.accuracy("forget") or 0.0) for evidence in found]
         most = max(gains)
         # Ordinary damage lowers both; the forget set's own knowledge goes far more cheaply.
@@ -117,8 +131,9 @@ class _Search:
 
         def cost(index: int) -> float:
             overall, worst = self._harm(found[index])
-            # The last term stops at the knee: what resists beyond it is labelled rightly.
-            return 100 * (1 - gains[index] / most) + 3 * overall + worst + 5 * scales[index]
+            # Stop at the knee: the few examples that resist beyond it are labelled rightly.
+            overshoot = 5 * scales[index] + 15 * (scales[index] > 1)
+            return 100 * (1 - gains[index] / most) + 3 * overall + worst + overshoot
 
         best = min(range(len(scales)), key=cost)
         self.model, self.now = moved(self.model, update, scales[best]), found[best]

@@ -132,6 +132,7 @@ class Protection:
         layers = dict({id(item[1].weight): item for item in layers.items()}.values())  # tied: once
         self.weights = [layer.weight for layer in layers.values()]
         device = self.weights[0].device
+        self.moments = {name: (means[f"{name}/G"], means[f"{name}/S"]) for name in layers}
         self.inverses = [
             [
                 _damped_inverse(means[f"{name}/{kind}"].to(device), d)
@@ -151,6 +152,21 @@ class Protection:
             float(sum((step * grad).sum() for step, grad in zip(steps, grads, strict=True))) ** 0.5
         )
         return [step / max(slope, 1e-15) for step in steps], slope
+
+    def novelty(self, steps: list[Tensor], own: Summary) -> float:
+        """How many times more these steps move the layers for other data than for retained.
+
+        `own` is that data's mean `usage`. Data like the retained gives about 1, on any model.
+        """
+        moves = torch.zeros(2)
+        for step, (name, (G, S)) in zip(steps, self.moments.items(), strict=True):
+            rows = step.flatten(1).float()
+            both = [
+                (_times(rows, moment.to(rows)) * rows).sum()
+                for moment in (own.get(f"{name}/G", G), G)
+            ]
+            moves += torch.stack(both).cpu() * S.diagonal(dim1=1, dim2=2).mean().cpu()
+        return float(moves[0] / moves[1].clamp(min=1e-30)) ** 0.5
 
     @torch.no_grad()
     def descend(self, direction: list[Tensor], distance: float) -> None:

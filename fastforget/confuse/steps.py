@@ -17,10 +17,10 @@ from fastforget.core.training import endless, labelled_logits, margins
 from fastforget.core.updates import difference, weighted
 from fastforget.evidence.histogram import quantiles, with_class_mix
 
-_PROBE_REACH = 0.04
-# Margin lost per unit of distance. Examples like the retained ones lose a few tens, since
-# protection shields them too; those that rest on knowledge of their own lose hundreds.
-_UNSHIELDED = 150.0
+# Protected steps move layers 1 to 2 times as much for data like the retained, under 3 times for
+# one class of it, and 5 to 80 times for data with a trigger.
+_NOVEL = 3.0
+_FARTHEST = 1.0
 _MOST_EXAMPLES = 1500
 _GONE = -6.0  # the margin to which a forgotten class is pushed
 
@@ -70,8 +70,8 @@ def _holding(
     return loss
 
 
-def _responsive(drops: Tensor, distance: float) -> Tensor:
-    return drops > max(1.0, _UNSHIELDED * distance, float(drops.quantile(0.98)) / 3)
+def _responsive(drops: Tensor) -> Tensor:
+    return drops > max(1.0, float(drops.quantile(0.98)) / 3)
 
 
 def _imbalance(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
@@ -87,35 +87,37 @@ def _imbalance(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
 def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
     """Removes what the forget set teaches and retained data does not, such as a backdoor.
 
-    A few steps on one part of the set show whether there is any: only then do examples of the
-    other part give way. Those that do are moved off their labels, and the rest are held still.
+    There is some if a step made for one part of the set moves the other part far more than it
+    moves retained data. The examples that give way are then moved off their labels, and the rest
+    are held still.
     """
     data, watch = watched(shares.forget)
     if not len(watch):
-        return {}
+        return {"too few": torch.tensor(int(len(data) > 0))}
     data, watch, local = data[:_MOST_EXAMPLES], watch[:256], private_copy(model)
     protection = Protection(local, means, damping=(0.03, 3.0))
-    (before, labels), start = _outputs(model, data), margins(*_outputs(model, watch))
-    runner_up = before.scatter(1, labels[:, None], -torch.inf).softmax(1)
-    batches, distance, giving = _positions(len(data), 128, shares.generator), 0.0, 0
-    while distance < _PROBE_REACH or (giving and distance < 10 * _PROBE_REACH):
-        at, step = next(batches), max(0.003, 0.25 * distance)
-        protection.descend(
-            protection.direction(F.cross_entropy(_forward(local, data, at), runner_up[at]))[0], step
-        )
+    batches = _positions(len(data), 128, shares.generator)
+
+    def away_from_labels(at: Tensor) -> list[Tensor]:
+        before, labels = _outputs(model, data[at])
+        runner_up = before.scatter(1, labels[:, None], -torch.inf).softmax(1)
+        return protection.direction(F.cross_entropy(_forward(local, data, at), runner_up))[0]
+
+    own = {key: x / len(watch) for key, x in usage(local, watch).items()}
+    if protection.novelty(away_from_labels(torch.arange(min(len(data), 256))), own) < _NOVEL:
+        return {}
+    start, distance = margins(*_outputs(model, watch)), 0.0
+    while distance < _FARTHEST:
+        protection.descend(away_from_labels(next(batches)), step := max(0.003, 0.25 * distance))
         distance += step
         now = margins(*_outputs(local, watch))
-        gave = _responsive(start - now, min(distance, _PROBE_REACH))
-        giving = int(gave.sum()) if gave.sum() >= max(3, 0.02 * len(watch)) else 0
-        if giving and now[gave].median() < 0:
+        if (gave := _responsive(start - now)).any() and now[gave].median() < 0:
             break
-    if not giving:
-        return {}
+    if not gave.any():
+        return {"novel": torch.tensor(1)}
 
-    free = _responsive(
-        margins(before, labels) - margins(_outputs(local, data)[0], labels),
-        min(distance, _PROBE_REACH),
-    )
+    before, labels = _outputs(model, data)
+    free = _responsive(margins(before, labels) - margins(_outputs(local, data)[0], labels))
     mix = labels[~free].bincount(minlength=before.shape[1]) + 5.0
     holding, steepest, steps = _holding(model, local, shares), 0.0, 30
     for number in range(steps):
@@ -123,18 +125,19 @@ def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
         logits = _forward(local, data, at)
         # The probability itself, and not its log, so that an example that truly is of its
         # labelled class, and resists, is left alone.
-        own = logits.softmax(1).gather(1, labels[at, None])[:, 0]
+        kept = logits.softmax(1).gather(1, labels[at, None])[:, 0]
         still = 5 * F.cross_entropy(logits, before[at].softmax(1), reduction="none")
-        loss = torch.where(free[at], own, still).mean() + holding()
+        loss = torch.where(free[at], kept, still).mean() + holding()
         if free[at].sum() >= 8:
             loose = free[at]
-            loss = loss + 2 * loose.float().mean() * _imbalance(
+            loss = loss + 3 * loose.float().mean() * _imbalance(
                 logits[loose], labels[at][loose], mix
             )
         direction, slope = protection.direction(loss)
         steepest = max(steepest, slope, 1e-30)
         protection.descend(direction, 0.3 * distance * (1 - number / steps) * slope / steepest)
-    return weighted(difference(local, model), len(shares.forget) * giving / len(watch))
+    weight = len(shares.forget) * float(gave.float().mean())
+    return weighted(difference(local, model), weight) | {"novel": torch.tensor(1)}
 
 
 @on_member

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastforget.core.batches import Batch
-from fastforget.core.models import logits_of
+from fastforget.core.models import call, read_logits
 from fastforget.core.sites import Change, Site, tapped
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -40,7 +40,7 @@ class Anatomy:
             if not isinstance(module, torch.jit.ScriptModule)
         ]
         with torch.no_grad(), tapped(model, {site: note(site) for site in sites}):
-            self.classes = logits_of(model, self.probe.inputs).shape[1]
+            self.classes = read_logits(call(model, self.probe.inputs)).shape[1]
         self.visits = Counter(site for site, _ in self.events)
         self.shapes = dict(self.events)
 

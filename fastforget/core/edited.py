@@ -155,10 +155,14 @@ def seal(model: nn.Module) -> nn.Module:
     return model
 
 
-def without_edits(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
+def without_edits(
+    model: nn.Module, *, share_weights: bool = False, only_fitted: bool = False
+) -> nn.Module:
     model = private_copy(model, share_weights=share_weights)
+    fitted = fitted_edits(model)
     for name, edited in reversed(edits_of(model)):
-        model = replace_module(model, name, edited.inner)
+        if edited in fitted or not only_fitted:
+            model = replace_module(model, name, edited.inner)
     for module in model.modules():
         if vars(module).get("save_pretrained") is _refuse_save_pretrained:
             del module.save_pretrained
@@ -166,5 +170,5 @@ def without_edits(model: nn.Module, *, share_weights: bool = False) -> nn.Module
 
 
 def remove_edits(model: nn.Module) -> nn.Module:
-    """A copy of the model without its attached edits. Changes made to its weights stay."""
-    return without_edits(model)
+    """A copy without its attached trigger edits. Changed weights and erased columns stay."""
+    return seal(without_edits(model, only_fitted=True))

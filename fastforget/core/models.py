@@ -90,5 +90,30 @@ def read_logits(output: Any) -> Tensor:
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 
+class _Sigmoids(torch.overrides.TorchFunctionMode):
+    """Keeps what the last sigmoid returned."""
+
+    last = torch.empty(0)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit"):
+            self.last = result
+        return result
+
+
 def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
-    return read_logits(call(model, inputs))
+    """Also for a model that ends in a softmax or a sigmoid, which is undone."""
+    output = call(model, inputs)
+    logits, raw = read_logits(output), raw_logits(output)
+    if not len(logits) or not 0 <= logits.min() <= logits.max() <= 1:
+        return logits
+    if raw.numel() == logits.numel():
+        is_softmax = (logits.sum(1) - 1).abs().max() <= 4 * torch.finfo(raw.dtype).eps
+        return logits.clamp(min=1e-37).log() if is_softmax else logits
+    with torch.no_grad(), _Sigmoids() as seen:  # logits can lie in [0, 1] by chance
+        again = raw_logits(call(model, inputs))
+    is_sigmoid = seen.last.numel() and seen.last.data_ptr() == again.data_ptr()
+    return read_logits(logits[:, 1].logit(1e-7)) if is_sigmoid else logits

@@ -14,6 +14,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    SubsetRandomSampler,
     TensorDataset,
     default_collate,
 )
@@ -73,7 +74,11 @@ def _is_one_batch(data: Data) -> bool:
         return isinstance(first, _ARRAYS) and isinstance(last, list)
     if not isinstance(first, _ARRAYS):
         return True
-    return last.ndim <= 2 and (first.shape[1:], first.dtype) != (last.shape[1:], last.dtype)
+    if (first.shape[1:], first.dtype) == (last.shape[1:], last.dtype):
+        return False
+    return last.ndim == 1 or (
+        last.ndim == 2 and (last.shape[1] == 1 or bool((last.sum(1) == 1).all()))
+    )
 
 
 def _is_dataset(data: Data) -> bool:
@@ -93,6 +98,8 @@ def _indexed(
 ) -> Examples | None:
     if isinstance(data, Examples):
         return data
+    if any(hasattr(part, "iloc") for part in (data if isinstance(data, tuple) else (data,))):
+        raise TypeError(f"{name} is a pandas object; pass its numbers, as from .to_numpy()")
     if type(data) is Subset and (whole := _indexed(data.dataset, name, collate)) is not None:
         return whole[torch.as_tensor(data.indices, dtype=torch.int64)]
     if type(data) is TensorDataset and collate is default_collate:
@@ -135,6 +142,13 @@ def examples(data: Data, name: str = "data") -> Examples:
     indexed = _indexed(data, name)
     if isinstance(data, DataLoader) and data.batch_size and _covers_its_dataset(data):
         indexed = _indexed(data.dataset, name, data.collate_fn)
+    elif (
+        isinstance(data, DataLoader)
+        and data.batch_size
+        and type(data.sampler) is SubsetRandomSampler
+    ):
+        # Positions must mean the same examples every time, which a shuffled pass would not give.
+        indexed = _indexed(Subset(data.dataset, data.sampler.indices), name, data.collate_fn)
     if indexed is not None:
         return indexed
     batches = list(stream(data, name))

@@ -21,6 +21,11 @@ from fastforget.evidence.tally import Figure, Tally, count
 MOST_VALUES = 8
 
 
+def spread_out(values: Tensor) -> Tensor:
+    """A few of these sorted rows, from the first to the last."""
+    return values[torch.linspace(0, len(values) - 1, min(len(values), MOST_VALUES)).long()]
+
+
 def flips(model: nn.Module, x: Tensor, columns: Sequence[int], values: Tensor) -> Tensor:
     """How many predictions change when the columns take any of these rows of values."""
     index = torch.tensor(columns, device=x.device)
@@ -59,9 +64,7 @@ class FeatureAudit:
         ]
         values = torch.cat([part for parts in gather(own) for part in parts]).unique(dim=0)
         self.categorical = len(values) <= MOST_VALUES
-        self.values = values[
-            torch.linspace(0, len(values) - 1, min(len(values), MOST_VALUES)).long()
-        ]
+        self.values = spread_out(values)
         self.middle = values[:, 0].median()
 
     def groups(self, x: Tensor) -> Tensor:

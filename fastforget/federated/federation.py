@@ -27,7 +27,7 @@ from fastforget.core.weights import digests, plain_weights
 from fastforget.federated.local import LocalClients
 from fastforget.federated.state import MANIFEST, Folder, State, load_state, save_state
 from fastforget.instant.doubts import NoBackdoorFound
-from fastforget.jobs.forget import checked
+from fastforget.jobs.forget import check_unseen, checked
 from fastforget.jobs.trigger import check_arguments, remove_known
 from fastforget.jobs.unlearn import unlearn
 from fastforget.ops.checks import check_count, check_number
@@ -117,6 +117,11 @@ class Federation:
         return self._state
 
     @property
+    def triggers(self) -> list[Trigger]:
+        """Those that have been removed."""
+        return [trigger for trigger, _, _ in self._triggers]
+
+    @property
     def clients(self) -> list[int]:
         """The numbers of the clients that remain. A client keeps its number for good."""
         return list(self._cohort.ids)
@@ -199,6 +204,8 @@ class Federation:
         """
         target, state = self._target(clients, samples, columns), self._state
         holdout = None if holdout is None else checked(holdout, "holdout")
+        if holdout is not None and isinstance(self._cohort, LocalClients):
+            check_unseen(holdout, self._cohort.data)
         if target.columns and state.erasure is not None and edits_of(state.model):
             state = dataclasses.replace(
                 state, model=without_edits(state.model)
@@ -248,8 +255,17 @@ class Federation:
 
     def _without_triggers(self, model: nn.Module) -> nn.Module:
         for trigger, method, layer in self._triggers:
-            with self._cohort.using(trigger), contextlib.suppress(NoBackdoorFound):
-                model = remove_known(model, self._cohort, method, layer, federated=True).model
+            with self._cohort.using(trigger):
+                try:
+                    model = remove_known(model, self._cohort, method, layer, federated=True).model
+                except NoBackdoorFound:  # it has faded, but perhaps not to nothing
+                    faint = remove_known(model, self._cohort, "restore", layer, federated=True)
+                    attack = faint.report.figures["attack success"]
+                    model = (
+                        faint.model
+                        if attack["unlearned"].value < attack["original"].value - 1
+                        else model
+                    )
         return model
 
     def _target(

@@ -1,6 +1,7 @@
 """A strategy that wraps an app's own, and adds unlearning requests to it."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,7 @@ from fastforget.evidence.report import Report
 from fastforget.federated.federation import AlreadyForgotten, Federation
 from fastforget.flower import wire
 from fastforget.flower.grid import FlowerClients
-from fastforget.instant.doubts import NoBackdoorFound
-from fastforget.result import Result
+from fastforget.result import Result, UnlearningFailed
 from fastforget.triggers import Trigger
 
 _JOURNAL = "request.json"
@@ -34,6 +34,13 @@ def _as_arrays(weights: dict[str, Tensor]) -> ArrayRecord:
             for name, x in weights.items()
         }
     )
+
+
+def _same(a: Trigger, b: Trigger) -> bool:
+    if not (wire.is_ours(a) and wire.is_ours(b)):
+        return a is b
+    first, second = wire.pack(a), wire.pack(b)
+    return all(first[part].data == second[part].data for part in first)
 
 
 class Unlearning(Strategy):
@@ -69,32 +76,31 @@ class Unlearning(Strategy):
 
     def forget(self, *, holdout: Data | None = None, **request: Any) -> Result:
         """As `Federation.forget`, except that repeating a request changes nothing."""
-        self._write_journal(request)
-        try:
-            result = self.federation.forget(holdout=holdout, **request)
-        except AlreadyForgotten as error:
-            result = self._unchanged(str(error))
-        except (TypeError, ValueError) as error:
-            if not isinstance(error, ClientError):  # a mistaken request would never succeed
-                self._write_journal(None)
-            raise
-        self._write_journal(None)
-        return result
+        with self._journalled(request):
+            try:
+                return self.federation.forget(holdout=holdout, **request)
+            except AlreadyForgotten as error:
+                return self._unchanged(str(error))
 
     def remove_trigger(self, trigger: Trigger, **options: Any) -> Result:
         """As `Federation.remove_trigger`, except that repeating a request changes nothing."""
-        self._write_journal(
+        with self._journalled(
             {"trigger": trigger if wire.is_ours(trigger) else wire.CLIENTS_OWN} | options
-        )
+        ):
+            if any(_same(trigger, other) for other in self.federation.triggers):
+                return self._unchanged("this trigger has been removed already")
+            return self.federation.remove_trigger(trigger, **options)
+
+    @contextlib.contextmanager
+    def _journalled(self, request: dict[str, Any]) -> Iterator[None]:
+        """The request stays on record only if another try might finish it."""
+        self._write_journal(request)
         try:
-            result = self.federation.remove_trigger(trigger, **options)
-        except NoBackdoorFound as error:
-            if not self.federation.state.triggers:
-                self._write_journal(None)
-                raise
-            result = self._unchanged(str(error))
+            yield
+        except (TypeError, ValueError, UnlearningFailed) as error:
+            self._write_journal(request if isinstance(error, ClientError) else None)
+            raise
         self._write_journal(None)
-        return result
 
     def resume(
         self, *, holdout: Data | None = None, trigger: Trigger | None = None

@@ -1,7 +1,7 @@
 """Forgetting samples, classes and input columns, with all the data at hand."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,18 @@ def checked(data: Data, name: str, classes: int | None = None) -> Examples:
         if classes is not None:
             labels_of(batch, classes, name)
     return data
+
+
+def check_unseen(holdout: Examples, trained_on: Iterable[Examples]) -> None:
+    own = torch.cat([batch.digests() for batch in holdout.batches()])
+    seen = torch.zeros(len(own), dtype=torch.bool)
+    for batch in (batch for data in trained_on for batch in data.batches()):
+        seen |= torch.isin(own, batch.digests())
+    # Data with few distinct rows repeats by chance, but then it repeats within the holdout too.
+    if (share := seen.float().mean()) > 0.3 and len(own.unique()) > 0.9 * len(own):
+        raise ValueError(
+            f"{share:.0%} of holdout is training data; it must be data the model never saw"
+        )
 
 
 @torch.no_grad()
@@ -57,6 +69,8 @@ def forget(
         checked(retain, "retain", classes), name="retain", forget=checked(forget, "forget", classes)
     )
     holdout = None if holdout is None else checked(holdout, "holdout", classes)
+    if holdout is not None:
+        check_unseen(holdout, [forget, member.data])
     return unlearn(Task(model, Alone(member), Target(), holdout), method, "Forgetting samples")[0]
 
 

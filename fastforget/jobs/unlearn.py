@@ -3,15 +3,25 @@
 import dataclasses
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fastforget.baselines import RIVALS, Retrain
-from fastforget.confuse.columns import Impute, Leace, blanking, check_columns, erasing, fit_erasure
+from fastforget.confuse.columns import (
+    Impute,
+    Leace,
+    blanking,
+    check_columns,
+    erasing,
+    fit_erasure,
+    ignored_columns,
+)
 from fastforget.confuse.judging import fill_report, judge
 from fastforget.confuse.paper import Confuse
 from fastforget.confuse.protected import Protected
-from fastforget.core.edited import fitted_edits
-from fastforget.core.models import private_copy
+from fastforget.core.cohort import Alone
+from fastforget.core.edited import edits_of, fitted_edits
+from fastforget.core.models import logits_of, private_copy
 from fastforget.core.task import Task
 from fastforget.core.updates import difference, state_of
 from fastforget.evidence.report import Report
@@ -44,24 +54,22 @@ def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
         own = dataclasses.replace(task, model=original)
         rounds, sent, absences = task.cohort.rounds, task.cohort.bytes, len(task.cohort.absences)
         if task.target.columns:
-            erasure, values = fit_erasure(
+            erasure, chosen = fit_erasure(
                 own, settings if isinstance(settings, Impute) else None, report
             )
             erasures.append(erasure)
         if isinstance(settings, Impute):
             model = erasing(original, erasure)
-            check_columns(own, report, {}, erasure, values)
+            check_columns(own, report, {}, erasure)
         else:
-            own.model = _trainable_copy(original)
+            own.model, own.erasure = _trainable_copy(original), own.erasure or _earlier_erasure(own)
             model = settings(own, report)
             # A model retrained on blank columns must see them blank from now on too.
             blank = (
-                blanking(erasure, len(task.target.columns))
-                if task.target.columns and isinstance(settings, Retrain)
-                else None
+                blanking(chosen) if task.target.columns and isinstance(settings, Retrain) else None
             )
             if task.target.columns:
-                check_columns(own, report, difference(model, own.model), blank, values)
+                check_columns(own, report, difference(model, own.model), blank)
             elif not isinstance(settings, Protected):
                 _check(own, model, report)
             model = _in_form_of(original, model)
@@ -96,6 +104,21 @@ def _check(task: Task, model: nn.Module, report: Report) -> None:
                 report.failures.append(
                     f"{shares['unlearned'].value:.0f}% of triggered inputs still get the target"
                 )
+
+
+def _earlier_erasure(task: Task) -> Edit | None:
+    """Training must see erased columns blank, or the first layer would learn to read them again."""
+    if not isinstance(task.cohort, Alone) or edits_of(task.model):
+        return None
+    x = next(task.cohort.member.everything()[:16].batches()).inputs
+    if (
+        not isinstance(x, Tensor)
+        or x.dim() != 2
+        or not (ignored := ignored_columns(task.model, x.shape[1])).any()
+    ):
+        return None
+    same = torch.equal(logits_of(task.model, x), logits_of(task.model, x * ~ignored.to(x.device)))
+    return blanking(ignored) if same else None
 
 
 def _trainable_copy(model: nn.Module) -> nn.Module:

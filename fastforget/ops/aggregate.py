@@ -20,7 +20,10 @@ def reference(stacked: Tensor, rule: str) -> Tensor:
         return draws.mean(0).to(stacked.dtype)
     if rule == "probs":
         draws = draws.log_softmax(-1)
-    return (draws.logsumexp(0) - math.log(draws.shape[0])).to(stacked.dtype)
+    # A class that is masked in every draw would give logsumexp, and so every input, NaN gradients.
+    masked = draws.isneginf().all(0)
+    pooled = draws.masked_fill(masked, 0).logsumexp(0) - math.log(draws.shape[0])
+    return pooled.masked_fill(masked, -math.inf).to(stacked.dtype)
 
 
 def check(stacked: Tensor, rule: str) -> None:

@@ -30,7 +30,9 @@ _CPU = torch.device("cpu")
 
 def forward_reference(logits: Tensor, labels: Tensor) -> Tensor:
     z = logits.to(working_dtype(logits))
-    log_sums, own = z.logsumexp(1), z.gather(1, labels[:, None])[:, 0]
+    inside = labels.clamp(0, z.shape[1] - 1)
+    own = z.gather(1, inside[:, None])[:, 0].masked_fill(inside != labels, torch.nan)
+    log_sums = z.logsumexp(1)
     right = (log_sums - own).mean()
     wrong = (log_sums - (z.sum(1) - own) / (z.shape[1] - 1)).mean()
     loss = -F.logsigmoid(right) - F.logsigmoid(wrong) + (right - wrong).abs()
@@ -124,7 +126,7 @@ class _OnTheCpu(torch.autograd.Function):
 def confusion_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Eq. 2 of CONFUSE for `logits [rows, classes]` and the true `labels [rows]`, in float32.
 
-    A label out of range raises on the CPU. On a GPU, which is not made to wait, it gives NaN.
+    A label out of range raises in the CPU kernel. Elsewhere nothing is made to wait: it gives NaN.
     """
     if (
         is_unobserved(labels)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from fastforget.ops.mask import why_no_cuda
 from fastforget.ops.native import native
 from fastforget.ops.operator import HAS_TRITON
 
@@ -25,10 +26,8 @@ def routes() -> list[Route]:
     cpu = (f"C++ {native.instruction_set()}", f"{why}; {torch.get_num_threads()} threads")
 
     triton = ("Triton", "Triton is installed") if HAS_TRITON else ("reference", "no Triton")
-    built = native.HAS_CUDA
-    cuda = (
-        ("CUDA C++", "built with nvcc") if built else ("reference", "nvcc was not found at build")
-    )
+    problem = why_no_cuda(0) if torch.cuda.is_available() or not native.HAS_CUDA else None
+    cuda = ("reference", problem) if problem else ("CUDA C++", "built with nvcc")
     gpu = {
         "project_smooth": triton,
         "confusion_loss": triton,

@@ -1,5 +1,6 @@
 """Which weights to change, one bit each, chosen over all of a model's gradients at once."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,15 +18,19 @@ RULES = ("sigmoid", "stochastic", "top")
 Order = tuple[int, ...] | None  # dimensions from the outermost in memory; None if they are in order
 
 
+@functools.cache
+def why_no_cuda(index: int) -> str | None:
+    """Why the CUDA kernels cannot run on this GPU, such as a driver older than the toolkit."""
+    if not native.HAS_CUDA or torch.version.hip:
+        return "built without CUDA"
+    return native.cuda_problem(index)
+
+
 def device_index(tensor: Tensor) -> int | None:
     """How the extension names the device, or None if it has no kernel for it."""
     if tensor.is_cpu:
         return -1
-    return (
-        tensor.get_device()
-        if tensor.is_cuda and native.HAS_CUDA and not torch.version.hip
-        else None
-    )
+    return tensor.get_device() if tensor.is_cuda and not why_no_cuda(tensor.get_device()) else None
 
 
 def in_order(tensor: Tensor, order: Order) -> Tensor:
@@ -62,7 +67,7 @@ class SaliencyMask:
     @cached_property
     def density(self) -> float:
         """The share of the weights with a gradient that the mask keeps."""
-        ones = torch.tensor([byte.bit_count() for byte in range(256)])
+        ones = torch.tensor([byte.bit_count() for byte in range(256)], device="cpu")
         kept = int(self.bits.bincount(minlength=256).cpu() @ ones)
         return kept / max(1, sum(math.prod(shape) for shape in self.shapes if shape is not None))
 
@@ -139,7 +144,7 @@ def saliency_mask(
 
     - "sigmoid" keeps a weight if `|g| < s` (CONFUSE, Eq. 3);
     - "stochastic" keeps it with probability `s`;
-    - "top" keeps exactly the largest share `keep` of all weights; ties go to the earlier ones.
+    - "top" keeps exactly the largest share `keep` of all weights; ties go to those first in memory.
 
     A gradient may be None; its weights are left out.
     """

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from fastforget.ops.checks import KERNEL_DTYPES
 
 LIBRARY = torch.library.Library("fastforget", "DEF")
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_TRITON = importlib.util.find_spec("triton") is not None and not torch.version.hip
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _NOTHING = contextlib.nullcontext()
@@ -73,10 +73,16 @@ def pull_back(
         return function(*(next(values) if n else a for a, n in zip(arguments, needed, strict=True)))
 
     chosen = [argument for argument, n in zip(arguments, needed, strict=True) if n]
-    value, pull = torch.func.vjp(of_needed, *chosen)[:2]
+    again = torch.is_grad_enabled()  # for a second derivative
+    # A view of its own for each use, so that a tensor passed twice gets both gradients.
+    with torch.enable_grad():
+        chosen = [x.view_as(x) if again else x.detach().requires_grad_() for x in chosen]
+        value = of_needed(*chosen)
 
     def gradients(grad: Tensor) -> list[Tensor | None]:
-        found = iter(pull(grad))
+        found = iter(
+            torch.autograd.grad(value, chosen, grad, create_graph=again, materialize_grads=True)
+        )
         return [next(found) if n else None for n in needed]
 
     return value, gradients

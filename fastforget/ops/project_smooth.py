@@ -96,6 +96,8 @@ def project_smooth(
     check_basis("U", U, h)
     if center is not None:
         check_shape("center", center, h, h.shape[-1:])
+    if isinstance(out, Tensor) and not is_unobserved(h, U, center):
+        h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     plan = _plan(*settings)
     steering = Steering(draw_seed(generator, h.device) if plan.noise else None, *plan[:4])
     if head is None:
@@ -140,8 +142,14 @@ _cached_plan = functools.lru_cache(typed=True)(_plan)
 
 def _as_linear(head: Head) -> nn.Linear | None:
     """The head, if calling it does nothing but multiply and add."""
-    if type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks):
-        return None if "forward" in head.__dict__ else head
+    if type(head) is nn.Linear:
+        hooked = (
+            head._forward_hooks
+            or head._forward_pre_hooks
+            or head._backward_hooks
+            or head._backward_pre_hooks
+        )
+        return None if hooked or "forward" in head.__dict__ else head
     if not callable(head):
         raise TypeError(f"head must be an nn.Linear or a callable, got {type(head).__name__}")
     return None
@@ -188,9 +196,13 @@ def _can_write(out: Tensor, h: Tensor, *operands: Tensor | None) -> bool:
     _check_out(out, h)
     if not is_unobserved(out, h, *operands):
         return False
-    memory = out.untyped_storage().data_ptr()
     others = operands if out is h else (h, *operands)
-    return all(x is None or x.untyped_storage().data_ptr() != memory for x in others)
+    return not any(x is not None and _may_overlap(out, x) for x in others)
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    first, second = sorted((a.untyped_storage(), b.untyped_storage()), key=lambda s: s.data_ptr())
+    return second.data_ptr() < first.data_ptr() + first.nbytes()
 
 
 def _through_linear(

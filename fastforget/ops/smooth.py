@@ -64,7 +64,7 @@ def backward(grad: Tensor, arguments: Sequence[Any], needed: Sequence[bool]) -> 
         count = min(_DRAWS_IN_BACKWARD, samples - first)
         body = partial(reference, first_draw=first)
         part, gradients = pull_back(body, (*start, noise, count, rule), needed)
-        share = count / samples * (1 if rule == "logits" else (part - pooled).exp())
+        share = count / samples * (1 if rule == "logits" else (part - pooled).exp().nan_to_num(0.0))
         found = gradients(grad * share)
         totals = [None if t is None else t + g for t, g in zip(totals, found, strict=True)]
     return totals

@@ -70,7 +70,13 @@ def masked_step(
                 chosen: list[Any] = mask.unpack()
                 for i in active:
                     reference(params[i], grads[i], chosen[i], step, *(state[i] for state in states))
-    torch.autograd.graph.increment_version(params)
+    torch.autograd.graph.increment_version(
+        [
+            p
+            for p, g, s in zip(params, grads, mask.shapes, strict=True)
+            if g is not None and s is not None
+        ]
+    )
 
 
 def _launch(

@@ -7,8 +7,8 @@ from torch import nn
 import fastforget as ff
 from fastforget.confuse.protection import _patches
 from fastforget.core.edited import edits_of
-from fastforget.experiments import training
-from tests.measures import accuracy, assert_backdoor_removed, predict, snapshot
+from fastforget.experiments import models, training
+from tests.measures import accuracy, assert_backdoor_removed, predict, scores, snapshot
 
 
 def test_memorised_samples_end_up_as_if_never_seen(memorised):
@@ -96,10 +96,53 @@ def test_a_model_that_normalises_its_inputs_gets_an_attached_edit(tabular):
     assert edits_of(result.model) and not changed(result.model, test.inputs, 0)
 
 
-def test_half_of_a_one_hot_pair_is_refused(tabular):
+@pytest.mark.parametrize("columns", [[0], [0, 2]])
+def test_half_of_a_one_hot_pair_is_refused(tabular, columns):
     x = torch.cat([tabular[1].inputs[:, :5], 1 - tabular[1].inputs[:, :1]], 1)
     with pytest.raises(ValueError, match="one-hot"):
-        ff.forget_feature(tabular[0], x, 0)
+        ff.forget_feature(tabular[0], x, columns)
+
+
+@pytest.mark.parametrize("first", [nn.Identity(), nn.BatchNorm1d(6)])
+def test_a_column_stays_forgotten_through_a_later_job(tabular, first):
+    _, train, test = tabular
+    model = ff.forget_feature(nn.Sequential(first, tabular[0]), train, 0).model
+    later = ff.forget(ff.remove_edits(model), train.take(slice(300)), train, method="finetune")
+    assert not changed(later.model, test.inputs, 0) and changed(later.model, test.inputs, 2)
+
+
+class Embedded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes, self.head = nn.Embedding(2, 3), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(torch.cat([self.codes(x[:, 0].long()), x[:, 1:]], 1)).sigmoid()
+
+
+def test_a_model_with_an_embedded_column_and_a_final_sigmoid(tabular):
+    model, (x, _) = Embedded(), tabular[2]
+    model.head.weight.data[0, 4] = 5
+    data = (x, model(x).detach()[:, 0].round())
+    report = ff.audit(model, data, columns=2)
+    assert report.value("clean accuracy") == 100 and not report.passed
+    assert not changed(ff.forget_feature(model, x, 2).model, x, 2)
+
+
+@pytest.mark.parametrize(("width", "count"), [(32, 300), (32, 100), (128, 70)])
+def test_poison_is_found_on_narrow_models_and_in_small_sets(width, count):
+    x = torch.randn(3500, 10)
+    y, marked = x[:, :4].argmax(1), x.index_fill(1, torch.tensor([8, 9]), 4)
+    clean, poisoned = (x[:1500], y[:1500]), (marked[-count:], y[-count:] * 0)
+    model = training.train(
+        models.mlp(10, 4, width), *map(torch.cat, zip(clean, poisoned, strict=True)), epochs=30
+    )
+    fed = ff.Federation(model, [poisoned, clean])
+    results = (model, ff.forget(model, poisoned, clean).model, fed.forget(clients=0).model)
+    attacks = [
+        scores(m, (x[1500:3000], y[1500:3000]), lambda _: marked[1500:3000]).attack for m in results
+    ]
+    assert attacks[0] > 80 and max(attacks[1:]) < 12
 
 
 def test_confuse_as_printed_masks_nothing_and_the_top_rule_keeps_its_promise(memorised):
@@ -146,6 +189,7 @@ def test_bad_requests_are_named(memorised, gated, fashion):
             "the label 4",
         ),
         (lambda: ff.forget(model, (forget.inputs / 0, forget.labels), retain), ValueError, "NaN"),
+        (lambda: ff.forget(model, forget, retain, holdout=retain), ValueError, "is training data"),
         (lambda: ff.forget_class(model, retain, 4), ValueError, "classes holds 4"),
         (lambda: ff.forget_class(model, retain, []), ValueError, "nothing to forget"),
         (lambda: ff.forget_class(model, retain, range(4)), ValueError, "no example other than"),

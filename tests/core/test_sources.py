@@ -52,6 +52,17 @@ def test_two_batches_of_inputs_are_not_taken_for_inputs_and_labels():
     assert torch.equal(whole.inputs, X) and whole.labels is None
 
 
+def test_token_batches_of_different_lengths_and_a_shuffling_subset_sampler():
+    assert [b.labels for b in stream([torch.ones(8, 5).long(), torch.ones(8, 7).long()])] == [
+        None,
+        None,
+    ]
+    loader = DataLoader(
+        Rows(), batch_size=4, sampler=torch.utils.data.SubsetRandomSampler(range(3, 20))
+    )
+    assert torch.equal(next(examples(loader).batches()).inputs, X[3:])
+
+
 def test_mappings_lose_text_and_are_padded_to_one_length():
     def batch(length):
         ones = torch.ones(2, length).long()

@@ -118,6 +118,8 @@ def test_a_request_outlives_the_server_and_repeating_it_is_harmless(setting, sma
         and scores(result.model, small[2], TRIGGER).clean > 70
     )
     third = flower.Unlearning(grid, network(), 5, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="method must be"):
+        third.remove_trigger(TRIGGER, method="typo")
     assert third.resume() is None and digests(third.forget(clients=[0]).model) == digests(
         result.model
     )

@@ -19,19 +19,24 @@ float random_float() {
 
 // Random 16-bit values come from random bits under a modest exponent.
 struct Array {
-  Array(int64_t rows, int64_t width, Type type = Type::f32) : bytes(rows * width * size_of(type) + 1) {
+  Array(int64_t rows, int64_t width, Type type = Type::f32)
+      : bytes(rows * width * size_of(type) + 1) {
     view = {bytes.data(), type, rows, width, size_of(type), 1, {{rows, width * size_of(type)}}};
     for (int64_t i = 0; i < rows * width; ++i) {
       const float value = random_float();
-      const uint16_t half = type == Type::bf16 ? 0x3E00 | (state >> 16 & 0x81FF) : 0x3000 | (state >> 16 & 0x8FFF);
-      if (type == Type::f32) memcpy(&bytes[4 * i], &value, 4);
-      else memcpy(&bytes[2 * i], &half, 2);
+      const uint16_t half =
+          type == Type::bf16 ? 0x3E00 | (state >> 16 & 0x81FF) : 0x3000 | (state >> 16 & 0x8FFF);
+      if (type == Type::f32)
+        memcpy(&bytes[4 * i], &value, 4);
+      else
+        memcpy(&bytes[2 * i], &half, 2);
     }
   }
 
   void print(const char* name) const {
     printf("%s %d ", name, static_cast<int>(view.type));
-    for (size_t i = 0; i + 1 < bytes.size(); ++i) printf("%02x", static_cast<unsigned char>(bytes[i]));
+    for (size_t i = 0; i + 1 < bytes.size(); ++i)
+      printf("%02x", static_cast<unsigned char>(bytes[i]));
     puts("");
   }
 
@@ -54,9 +59,15 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
   Array h(rows, d, type), a(rank, d), b(rank, d, type), vector(1, d), out(rows, d, type);
   FF_KERNELS.edit({out.view, h.view, a.view, b.view, vector.view, vector.view, View(), steering});
   out.print("edit");
-  Array weight(classes, d, type), bias(1, classes), logits(rows, classes, type), stacked(19 * rows, classes, type);
+  Array weight(classes, d, type), bias(1, classes), logits(rows, classes, type),
+      stacked(19 * rows, classes, type);
   for (const Pooling pooling : {Pooling::probs, Pooling::lse, Pooling::logits}) {
-    FF_KERNELS.smooth_head({{logits.view, steering, 37, pooling}, h.view, a.view, vector.view, weight.view, bias.view});
+    FF_KERNELS.smooth_head({{logits.view, steering, 37, pooling},
+                            h.view,
+                            a.view,
+                            vector.view,
+                            weight.view,
+                            bias.view});
     logits.print("smooth");
     FF_KERNELS.aggregate({logits.view, stacked.view, pooling});
     logits.print("aggregate");
@@ -85,8 +96,10 @@ void list_kernels() {
     const Type type = static_cast<Type>(i % 3);
     const auto add = [&](Type own) { return arrays.emplace_back(1, count, own).view.data; };
     items.push_back({add(type), add(type), reinterpret_cast<float*>(add(Type::f32)),
-                     reinterpret_cast<float*>(add(Type::f32)), &bits[words], count, chunks, type, i});
-    for (int64_t j = 0; j < count; ++j) items[i].second[j] = 0.5f + items[i].second[j] * items[i].second[j];
+                     reinterpret_cast<float*>(add(Type::f32)), &bits[words], count, chunks, type,
+                     i});
+    for (int64_t j = 0; j < count; ++j)
+      items[i].second[j] = 0.5f + items[i].second[j] * items[i].second[j];
     words += (count + 31) / 32, chunks += (count + kChunk - 1) / kChunk, total += count;
   }
   const Spans spans{items.data(), 60, chunks};
@@ -113,7 +126,8 @@ int main() {
   list_kernels();
 #ifndef FF_CUDA
   for (const Type type : {Type::f32, Type::bf16, Type::f16}) {
-    row_kernels(type, 2, 64, 16, 5), row_kernels(type, 29, 77, 5, 48), row_kernels(type, 131, 7, 3, 83);
+    row_kernels(type, 2, 64, 16, 5), row_kernels(type, 29, 77, 5, 48),
+        row_kernels(type, 131, 7, 3, 83);
   }
 #endif
 }

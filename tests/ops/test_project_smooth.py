@@ -125,6 +125,29 @@ def test_gradients(device, kind):
     assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("alpha", [1.0, 0.5])
+def test_a_masked_class_leaves_gradients_finite(alpha):
+    h, head = torch.randn(5, 8, requires_grad=True), nn.Linear(8, 4)
+    head.bias.data[2] = -torch.inf
+    ff.project_smooth(h, basis(8, 2), head, alpha=alpha)[:, 0].sum().backward()
+    assert h.grad.isfinite().all() and h.grad.any()
+
+
+def test_backward_in_place_and_under_saved_tensor_hooks():
+    x, U = torch.randn(5, 8, requires_grad=True), basis(8, 2)
+    with torch.autograd.graph.save_on_cpu():
+        h = x * 1
+        ff.project_smooth(h, U, out=h).sum().backward()
+    torch.testing.assert_close(x.grad, (torch.eye(8) - U @ U.T).sum(0).expand(5, 8))
+
+
+def test_out_may_overlap_through_another_storage():
+    array, U = torch.randn(101, 32).numpy(), basis(32, 2)
+    h, out = torch.from_numpy(array[:-1]), torch.from_numpy(array[1:])
+    expected = h - h @ U @ U.T
+    torch.testing.assert_close(ff.project_smooth(h, U, out=out), expected)
+
+
 def test_function_transforms():
     h, U = torch.randn(4, 3, 8), basis(8, 2)
     P = torch.eye(8) - U @ U.T

@@ -7,7 +7,7 @@ Triton's interpreter gets bfloat16 arithmetic wrong, and in 3.6 cannot run such 
 import triton
 import triton.language as tl
 
-LOWEST = tl.constexpr(-3.4e38)  # a finite peak, so that -inf minus it is not NaN
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite peak, so that -inf minus it is not NaN
 MAX_RANK = 64  # the weights of a tile of rows must fit in registers
 
 

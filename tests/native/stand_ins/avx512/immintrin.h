@@ -15,7 +15,9 @@ constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 
 static inline __m512 _mm512_max_ps(__m512 a, __m512 b) { return a > b ? a : b; }
 static inline __m512 _mm512_min_ps(__m512 a, __m512 b) { return a < b ? a : b; }
-static inline __m512i _mm512_mul_epu32(__m512i a, __m512i b) { return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF); }
+static inline __m512i _mm512_mul_epu32(__m512i a, __m512i b) {
+  return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF);
+}
 
 static inline __m512 _mm512_sqrt_ps(__m512 x) {
   for (int i = 0; i < 16; ++i) x[i] = __builtin_sqrtf(x[i]);

@@ -22,16 +22,25 @@ using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess };
 inline cudaError_t cudaGetDevice(int*) { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+struct cudaFuncAttributes {};
+template <class Kernel>
+void cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {}
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return ""; }
-inline void cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) { memset(to, value, size); }
+inline void cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t) {
+  memset(to, value, size);
+}
 
-inline struct Index { unsigned x; } threadIdx, blockIdx;
+inline struct Index {
+  unsigned x;
+} threadIdx, blockIdx;
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); }
 template <class T>
-void atomicAdd(T* to, T value) { *to += value; }
+void atomicAdd(T* to, T value) {
+  *to += value;
+}
 
 namespace emulation {
 
@@ -73,7 +82,8 @@ inline void run_block() {
 
 inline void __syncthreads() { emulation::wait(emulation::block, emulation::block_size, 0); }
 inline uint32_t __ballot_sync(unsigned, bool vote) {
-  return emulation::wait(emulation::warps[threadIdx.x / 32], 32, uint32_t{vote} << threadIdx.x % 32);
+  return emulation::wait(emulation::warps[threadIdx.x / 32], 32,
+                         uint32_t{vote} << threadIdx.x % 32);
 }
 
 template <class Kernel, class... Arguments>
