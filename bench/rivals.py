@@ -154,7 +154,7 @@ def samples() -> list[Row]:
         retain=retain.take(slice(2000)),
         retrained=zoo.memorised(zoo.FORGOTTEN, seed=1),
     )
-    grid = {**_training_rivals(5, (0.013, 0.1)), "goldfish": [Goldfish(8)]}
+    grid = {**_training_rivals(5, (0.013, 0.1)), "goldfish": [Goldfish(5)]}
     return contest("samples", "cifar10", job, grid, audit)
 
 

@@ -17,7 +17,9 @@ from fastforget.experiments.study import Row, Scale, Study, backdoor_figures, ba
 
 DATASETS = ("mnist", "cifar10", "adult")
 SEEDS = {"default": 1, "paper": 5}
-CLIENTS, ATTACKERS, TRIGGER = 20, 2, training.checkerboard(3)
+CLIENTS, ATTACKERS = 20, 2
+# The paper says only "3 x 3 pixel pattern". On CIFAR-10 a grey one takes far more rounds to learn.
+_TRIGGERS = {"mnist": training.checkerboard(3), "cifar10": ff.triggers.Patch(3, (2, 2), (1, 0, 1))}
 _MODELS = {"mnist": "lenet5", "cifar10": "resnet18", "adult": "mlp"}
 
 
@@ -59,22 +61,22 @@ def _methods(study: Study, fed: ff.Federation, start: nn.Module) -> dict[str, Se
 
 def _backdoor(study: Study) -> None:
     train, validation, test = study.load(resnet=False)
-    clients, attackers = _clients(train), list(range(ATTACKERS))
+    clients, attackers, trigger = _clients(train), list(range(ATTACKERS)), _TRIGGERS[study.dataset]
     clients[:ATTACKERS] = [
-        training.with_triggered_copies(own, TRIGGER) for own in clients[:ATTACKERS]
+        training.with_triggered_copies(own, trigger) for own in clients[:ATTACKERS]
     ]
     start = study.first_model(_MODELS[study.dataset], train.inputs[0])
     fed = study.federation("poisoned", start, clients, attackers)
-    study.plant(fed, [len(client.labels) for client in clients], ATTACKERS, TRIGGER, validation)
+    study.plant(fed, [len(client.labels) for client in clients], ATTACKERS, trigger, validation)
 
     def measure(settings: Sequence[Any]) -> Row:
-        score = backdoor_score(validation, TRIGGER)
+        score = backdoor_score(validation, trigger)
         model, cost = study.run(
             lambda m: fed.fork().forget(clients=attackers, method=m), settings, score
         )
-        return backdoor_figures(model, test, TRIGGER) | cost
+        return backdoor_figures(model, test, trigger) | cost
 
-    study.record("figures 2 and 3", "original", lambda: backdoor_figures(fed.model, test, TRIGGER))
+    study.record("figures 2 and 3", "original", lambda: backdoor_figures(fed.model, test, trigger))
     for name, settings in _methods(study, fed, start).items():
         study.record("figures 2 and 3", name, partial(measure, settings))
 
