@@ -31,10 +31,10 @@ def scale(name: str, dataset: str) -> Scale:
     return {
         "mnist": Scale(20_000, None, 12, {"lr": 0.05}, 2000, attack_rounds=8),
         "cifar10": Scale(
-            3000,
+            2000,
             1500,
             1,
-            {"lr": 0.01, "batch_size": 50},
+            {"lr": 0.02, "batch_size": 50},
             attack_rounds=6,
             warm_start=15_000,
             repair_rounds=1,
@@ -65,6 +65,9 @@ def _backdoor(study: Study) -> None:
     clients[:ATTACKERS] = [
         training.with_triggered_copies(own, trigger) for own in clients[:ATTACKERS]
     ]
+    if study.scale.warm_start:  # in so few rounds, an attacker needs more local steps than that
+        repeated = (Labelled(*(torch.cat([x] * 4) for x in own)) for own in clients[:ATTACKERS])
+        clients[:ATTACKERS] = list(repeated)
     start = study.first_model(_MODELS[study.dataset], train.inputs[0])
     fed = study.federation("poisoned", start, clients, attackers)
     study.plant(fed, [len(client.labels) for client in clients], ATTACKERS, trigger, validation)
