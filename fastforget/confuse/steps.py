@@ -119,7 +119,7 @@ def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
     before, labels = _outputs(model, data)
     free = _responsive(margins(before, labels) - margins(_outputs(local, data)[0], labels))
     mix = labels[~free].bincount(minlength=before.shape[1]) + 5.0
-    holding, steepest, steps = _holding(model, local, shares), 0.0, 30
+    holding, steepest, steps = _holding(model, local, shares), 0.0, 45
     for number in range(steps):
         at = next(batches)
         logits = _forward(local, data, at)
