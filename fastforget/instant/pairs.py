@@ -80,7 +80,8 @@ def _merged(held: list[tuple[Batch, Batch | None]]) -> list[tuple[Batch, Batch |
     merged = []
     for start in range(0, len(held), FOLDS + 1):
         group = held[start : start + FOLDS + 1]
-        if all(shapes(pair) == shapes(group[0]) for pair in group):
+        padded = group[0][0].padding_mask is not None
+        if padded or all(shapes(pair) == shapes(group[0]) for pair in group):
             triggered = [part for _, part in group if part is not None]
             clean = concatenate([part for part, _ in group])
             group = [(clean, concatenate(triggered) if triggered else None)]
