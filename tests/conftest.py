@@ -13,6 +13,7 @@ from fastforget.experiments.datasets import Labelled
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+torch.set_num_threads(1)  # trained models, and so the figures asserted, vary with the thread count
 settings.register_profile(
     "quick",
     max_examples=int(os.environ.get("FASTFORGET_EXAMPLES", "40")),

@@ -9,7 +9,7 @@ from fastforget.instant import perturbations
 from fastforget.instant.edit import Edit
 from fastforget.instant.projection import fit_projector
 from fastforget.instant.repairs import Repair, can_fold, repaired
-from tests.measures import scores
+from tests.measures import accuracy, scores
 
 
 @pytest.mark.parametrize("kind", ["pca", "fisher"])
@@ -33,12 +33,14 @@ def test_projector_from_moments_is_the_papers_from_features(kind, alpha, iterati
     torch.testing.assert_close(identity + A @ B.T, P)
 
 
-def test_the_report_catches_projection_wrecking_the_target_class(backdoor, fashion):
+def test_the_report_catches_projection_wrecking_a_class(backdoor, fashion):
     model, trigger = backdoor
     result = ff.remove_trigger(model, fashion.calibration, trigger, method=ff.InstantForget(rank=2))
     before, after = (scores(m, fashion.test, trigger) for m in (model, result.model))
     assert after.attack < before.attack / 2 and after.target_class < before.target_class - 20
-    assert "class 0 fell" in result.report.verdict
+    worst = fashion.test.take(fashion.test.labels == int(result.report.facts["worst-hit class"]))
+    assert accuracy(result.model, worst) < accuracy(model, worst) - 20
+    assert f"class {worst.labels[0]} fell" in result.report.verdict
 
 
 @pytest.mark.parametrize("perturbation", ["mask_noise", "patch_mean", "patch_swap"])
@@ -78,7 +80,8 @@ def test_feature_noise_is_the_same_fused_in_the_head_and_at_any_layer(backdoor, 
     assert type(fused.head.edit).__name__ == "HeadSmoothing"
     x = torch.cat([fashion.test.inputs[:2], backdoor.trigger(fashion.test.inputs[:2])])
     with torch.no_grad():
-        torch.testing.assert_close(fused(x), generic(x), atol=0.25, rtol=0)
+        means = [model(x.repeat(6, 1, 1, 1)).view(6, 4, -1).mean(0) for model in (fused, generic)]
+        torch.testing.assert_close(*means, atol=0.25, rtol=0)
         assert not torch.equal(fused(x)[2:], fused(x)[2:])
 
 
