@@ -189,4 +189,6 @@ def lower_margins(
             else direction
         )
         protection.descend(velocity, rate * (1 - number / steps))
+    if not all(weight.isfinite().all() for weight in protection.weights):
+        return {}  # the steps diverged; the server tries again at a lower rate
     return weighted(difference(local, model), len(shares.forget))
