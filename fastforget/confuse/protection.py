@@ -148,9 +148,8 @@ class Protection:
             _times(_times(grad.flatten(1).float(), G).T, S).T.reshape(grad.shape)
             for grad, (G, S) in zip(grads, self.inverses, strict=True)
         ]
-        slope = (
-            float(sum((step * grad).sum() for step, grad in zip(steps, grads, strict=True))) ** 0.5
-        )
+        squared = sum((step * grad).sum() for step, grad in zip(steps, grads, strict=True))
+        slope = abs(float(squared)) ** 0.5
         return [step / max(slope, 1e-15) for step in steps], slope
 
     def novelty(self, steps: list[Tensor], own: Summary) -> float:

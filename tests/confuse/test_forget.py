@@ -52,6 +52,14 @@ def test_a_class_goes_and_the_others_stay(clean_model, fashion, classes):
     assert result.report.facts["kind"] == "changes the weights"
 
 
+def test_a_model_too_confident_to_protect_still_gets_a_true_report(memorised):
+    model = copy.deepcopy(memorised.model)
+    model[-1].weight.data *= 1e4
+    result = ff.forget_class(model, memorised.retain, 1, method="protected")
+    assert all(weight.isfinite().all() for weight in result.model.parameters())
+    assert result.report.passed == (result.report.value("forgotten class accuracy") < 5)
+
+
 def test_dtype_and_frozen_flags_are_kept(memorised):
     model = copy.deepcopy(memorised.model).bfloat16().requires_grad_(False)
     with torch.inference_mode():
