@@ -131,9 +131,8 @@ def remove_trigger(
     with _plain_errors(as_json):
         from fastforget.cli import run
 
-        run.check_out(out, overwrite)
-        reader = run.Reader(
-            run.open_model(model, weights, device, size, normalize), label, class_names
+        reader = run.start(
+            model, weights, device, size, normalize, label, class_names, out, overwrite
         )
         code = run.remove_trigger(reader, data, trigger, suspects, method, layer, out, as_json)
     raise typer.Exit(code)
@@ -168,9 +167,8 @@ def forget(
             raise ValueError("give one of --samples (with --holdout), --class and --column")
         from fastforget.cli import run
 
-        run.check_out(out, overwrite)
-        reader = run.Reader(
-            run.open_model(model, weights, device, size, normalize), label, class_names
+        reader = run.start(
+            model, weights, device, size, normalize, label, class_names, out, overwrite
         )
         code = run.forget(reader, data, samples, holdout, classes, columns, method, out, as_json)
     raise typer.Exit(code)
@@ -206,9 +204,8 @@ def audit(
     with _plain_errors(as_json):
         from fastforget.cli import run
 
-        run.check_out(out, overwrite)
-        reader = run.Reader(
-            run.open_model(model, weights, device, size, normalize), label, class_names
+        reader = run.start(
+            model, weights, device, size, normalize, label, class_names, out, overwrite
         )
         other = (
             None

@@ -13,18 +13,34 @@ from fastforget.cli.models import open_model
 from fastforget.cli.reader import Reader
 from fastforget.core.progress import progress_bar
 
-__all__ = ["Reader", "audit", "check_out", "forget", "open_model", "remove_trigger"]
+__all__ = ["audit", "forget", "open_model", "remove_trigger", "start"]
 
 _OUTPUTS = (storage.MANIFEST, "report.json", "report.html")
 
 
-def check_out(out: Path | None, overwrite: bool) -> None:
+def _check_out(out: Path | None, overwrite: bool) -> None:
     if out is None:
         return
     if blocked := [path for path in (out, *out.parents) if path.is_file()]:
         raise FileExistsError(f"{blocked[0]} is a file; --out must be a folder")
     if not overwrite and (taken := [name for name in _OUTPUTS if (out / name).exists()]):
         raise FileExistsError(f"{out / taken[0]} exists; pass --overwrite to replace it")
+
+
+def start(
+    model: str,
+    weights: Path | None,
+    device: str,
+    size: int | None,
+    normalize: str | None,
+    label: str | None,
+    class_names: str | None,
+    out: Path | None,
+    overwrite: bool,
+) -> Reader:
+    """Opens the model, once it is clear that the output will have somewhere to go."""
+    _check_out(out, overwrite)
+    return Reader(open_model(model, weights, device, size, normalize), label, class_names)
 
 
 def _publish(reader: Reader, report: ff.Report, out: Path | None, as_json: bool) -> int:

@@ -70,8 +70,6 @@ class _Search:
         total = task.total(retained_usage, task.model, task.staying, most=most)
         if not total.get("examples"):
             raise ValueError("nothing is left to retain, or too little for any client to share")
-        if task.target.classes and not total["forget"]:
-            raise ValueError(f"data has no example of the classes {list(task.target.classes)}")
         self.means: Summary = {key: x / total["examples"] for key, x in total.items() if "/" in key}
 
     def _judge(self, update: Summary, scales: tuple[float, ...], split: str) -> list[Evidence]:

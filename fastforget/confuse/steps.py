@@ -28,10 +28,7 @@ _GONE = -6.0  # the margin to which a forgotten class is pushed
 @on_member
 def retained_usage(model: nn.Module, shares: Shares, most: int) -> Summary:
     data = shares.shareable(shares.retain, most)
-    sizes = {"forget": len(shares.forget), "retain": len(shares.retain), "examples": len(data)}
-    return {key: torch.tensor(size) for key, size in sizes.items()} | usage(
-        private_copy(model), data
-    )
+    return {"examples": torch.tensor(len(data))} | usage(private_copy(model), data)
 
 
 @torch.no_grad()
