@@ -29,6 +29,12 @@ def check_shape(name: str, value: Tensor, like: Tensor, shape: tuple[int, ...]) 
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
 
 
+def check_writable(name: str, value: Tensor) -> None:
+    steps = zip(value.stride(), value.shape, strict=True)
+    if value.numel() and any(step == 0 and size > 1 for step, size in steps):
+        raise ValueError(f"{name} is an expanded view, whose elements share memory")
+
+
 def check_number(name: str, value: float, low: float = 0.0, high: float = math.inf) -> None:
     """`value` must be a finite number in [low, high]."""
     if type(value) is not float and not isinstance(value, Real):

@@ -18,6 +18,7 @@ from fastforget.ops.checks import (
     check_floats,
     check_number,
     check_shape,
+    check_writable,
 )
 from fastforget.ops.edit import check_basis, edit, is_gated
 from fastforget.ops.native import native
@@ -187,8 +188,7 @@ def _check_out(out: Tensor, like: Tensor) -> None:
     check_shape("out", out, like, like.shape)
     if out.dtype != like.dtype:
         raise TypeError(f"out must be {like.dtype}, got {out.dtype}")
-    if any(step == 0 and size > 1 for step, size in zip(out.stride(), out.shape, strict=True)):
-        raise ValueError("out is an expanded view, whose elements share memory")
+    check_writable("out", out)
 
 
 def _can_write(out: Tensor, h: Tensor, *operands: Tensor | None) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastforget.ops.checks import check_floats, check_number, check_shape
+from fastforget.ops.checks import check_floats, check_number, check_shape, check_writable
 from fastforget.ops.mask import SaliencyMask, device_index, in_order, tensor_list
 from fastforget.ops.native import native
 from fastforget.ops.operator import working_dtype
@@ -61,10 +61,7 @@ def masked_step(
         active = [i for i, g in enumerate(grads) if g is not None and mask.shapes[i] is not None]
         for i in active:
             check_shape(f"grads[{i}]", grads[i], params[i], params[i].shape)
-            if any(
-                s == 0 and n > 1 for s, n in zip(params[i].stride(), params[i].shape, strict=True)
-            ):
-                raise ValueError(f"params[{i}] is an expanded view, whose elements share memory")
+            check_writable(f"params[{i}]", params[i])
         with torch.no_grad():
             if not _through_copies(params, grads, mask, step, states, active):
                 chosen: list[Any] = mask.unpack()

@@ -127,6 +127,15 @@ def test_tied_weights_get_both_updates_and_autograd_notices(list_device):
         loss.backward()
 
 
+def test_an_empty_tensor_may_have_any_strides(list_device):
+    empty, weight = (torch.ones(shape, device=list_device) for shape in [(1, 0), (3, 2)])
+    params, grads = [empty.expand(2, 0), weight.T], [empty.expand(2, 0), weight.new_ones(2, 3)]
+    ff.masked_update_(params, grads, ff.saliency_mask(grads, "top", keep=1), 0.25)
+    assert weight.eq(0.75).all()
+    out = weight[:0, :1].expand(0, 3)
+    assert ff.project_smooth(weight.T[:0], weight[:, :1], out=out) is out
+
+
 def test_offsets_past_two_to_the_31():
     # Pages that are only read, or never touched, take no memory.
     param, grad = (torch.from_numpy(np.zeros(2**31 + 64, "float16")) for _ in range(2))
