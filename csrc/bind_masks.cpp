@@ -1,5 +1,5 @@
 // Turns lists of tensors into spans for the mask and optimiser kernels, on the CPU or a GPU.
-// A function returns false, having done nothing, if the tensors need copying or converting first.
+// A function returns None or false, having done nothing, if the tensors need copying first.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -16,33 +16,31 @@ Device read_device(int index) { return index < 0 ? Device{} : Device{dlpack::kCu
 
 class SpanList {
  public:
-  SpanList(py::handle bits, Device device) : bits_(bits, "the mask", device) {
-    next_ = reinterpret_cast<uint32_t*>(bits_.dense(bits_.count(), Type::u8));
-    bits_.require(reinterpret_cast<uintptr_t>(next_) % 4 == 0, "must be aligned to 4 bytes");
-  }
-
-  // Each tensor starts on a new word.
   Span& add(int64_t count) {
-    bits_.require(count >= 0 && count / 8 <= bits_.count() - bytes_, "does not fit these tensors");
-    const int64_t words = (count + 31) / 32;
     Span span{};
-    span.bits = next_, span.count = count, span.first_chunk = chunks_, span.index = items_.size();
-    next_ += words, bytes_ += 4 * words, chunks_ += (count + kChunk - 1) / kChunk, total_ += count;
+    span.count = count, span.first_chunk = chunks_, span.index = items_.size();
+    words_ += words(count), chunks_ += (count + kChunk - 1) / kChunk, total_ += count;
     return items_.emplace_back(span);
   }
 
-  Spans finish() const {
-    bits_.require(bytes_ == bits_.count(), "does not fit these tensors");
+  // Gives each span its part of the mask.
+  Spans finish(py::handle mask, Device device) {
+    const Argument bits(mask, "the mask", device);
+    bits.require(bits.count() == bytes(), "does not fit these tensors");
+    auto* next = reinterpret_cast<uint32_t*>(bits.dense(bytes(), Type::u8));
+    bits.require(reinterpret_cast<uintptr_t>(next) % 4 == 0, "must be aligned to 4 bytes");
+    for (Span& span : items_) span.bits = next, next += words(span.count);
     return {items_.data(), static_cast<int64_t>(items_.size()), chunks_};
   }
 
+  int64_t bytes() const { return 4 * words_; }
   int64_t total() const { return total_; }
 
  private:
-  const Argument bits_;
+  static int64_t words(int64_t count) { return (count + 31) / 32; }  // each tensor starts a new one
+
   std::vector<Span> items_;
-  uint32_t* next_;
-  int64_t bytes_ = 0, chunks_ = 0, total_ = 0;
+  int64_t words_ = 0, chunks_ = 0, total_ = 0;
 };
 
 // Tied weights would be written by two threads at once.
@@ -67,39 +65,39 @@ MaskRule read_rule(std::string_view name) {
   throw py::value_error("rule must be 'sigmoid', 'stochastic' or 'top'");
 }
 
-// `allocate(bytes)` gives scratch memory on the GPU, from torch's allocator.
-bool make_mask(py::handle bits, const py::list& grads, py::handle seed, std::string_view rule,
-               float gamma, float tau, int64_t keep, int device_index,
-               [[maybe_unused]] py::handle allocate) {
+// Returns the bits. `allocate(bytes)` gives memory from torch's allocator.
+py::object make_mask(const py::list& grads, py::handle seed, std::string_view rule, float gamma,
+                     float tau, double keep, int device_index, py::handle allocate) {
   const Device device = read_device(device_index);
-  SpanList list(bits, device);
+  SpanList list;
   for (py::handle item : grads) {
     const Argument grad = Argument::optional(item, "a gradient", device);
-    if (grad.present() && !(has_kernel(grad.type()) && grad.is_dense())) return false;
+    if (grad.present() && !(has_kernel(grad.type()) && grad.is_dense())) return py::none();
     Span& span = list.add(grad.present() ? grad.count() : 0);
     span.values = grad.dense(span.count), span.type = grad.type();
   }
-  const Spans spans = list.finish();
+  if (!(keep >= 0 && keep <= 1)) throw py::value_error("keep is out of range");
   const char* key = Argument::optional(seed, "seed", device).dense(1, Type::i64);
-  const MaskSettings settings{read_rule(rule), gamma, tau, keep,
+  const MaskSettings settings{read_rule(rule), gamma, tau, std::llrint(keep * list.total()),
                               reinterpret_cast<const uint64_t*>(key)};
   if (settings.rule == MaskRule::stochastic && !key) throw py::value_error("the rule needs a seed");
-  if (keep < 0 || keep > list.total()) throw py::value_error("keep is out of range");
-  if (!spans.chunks) return true;
+  py::object bits = allocate(list.bytes());
+  const Spans spans = list.finish(bits, device);
+  if (!spans.chunks) return bits;
   if (device.type == dlpack::kCpu) {
     const py::gil_scoped_release unlocked;
     kernels().make_mask(spans, settings);
-    return true;
-  }
+  } else {
 #ifdef FF_CUDA
-  const int64_t size = settings.rule == MaskRule::top ? cuda::scratch_bytes(spans.chunks) : 0;
-  const py::object memory = allocate(size);
-  char* scratch = Argument(memory, "scratch", device).dense(size, Type::u8);
-  raise_if(cuda::make_mask(spans, settings, scratch, device.index, current_stream(device)));
-  return true;
+    const int64_t size = cuda::scratch_bytes(spans.chunks);
+    const py::object memory = settings.rule == MaskRule::top ? allocate(size) : py::none();
+    char* scratch = Argument::optional(memory, "scratch", device).dense(size, Type::u8);
+    raise_if(cuda::make_mask(spans, settings, scratch, device.index, current_stream(device)));
 #else
-  return false;
+    return py::none();
 #endif
+  }
+  return bits;
 }
 
 // A weight is skipped if its gradient is None, or its shape in the mask is.
@@ -117,7 +115,7 @@ bool step(const py::list& weights, const py::list& grads, const py::list& firsts
       (kind == Optimizer::adamw && seconds.size() != count))
     throw py::value_error("params, grads and mask must have equally many tensors");
 
-  SpanList list(bits, device);
+  SpanList list;
   for (size_t i = 0; i < count; ++i) {
     const Argument weight(weights[i], "a parameter", device);
     const Argument grad = Argument::optional(grads[i], "a gradient", device);
@@ -138,7 +136,7 @@ bool step(const py::list& weights, const py::list& grads, const py::list& firsts
     if (kind != Optimizer::plain) span.first = state(firsts);
     if (kind == Optimizer::adamw) span.second = state(seconds);
   }
-  const Spans spans = list.finish();
+  const Spans spans = list.finish(bits, device);
   if (weights_overlap(spans)) return false;
 
   StepSettings settings{kind,

@@ -28,7 +28,7 @@ void fill_output(void (*kernel)(const Job&), const Job& job) {
 
 void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle center,
           py::handle shift, py::handle gate, py::handle seed, float gain, float threshold,
-          bool edit_all, float noise) {
+          bool edit_all, float noise, py::handle flags, bool replay) {
   Edit job;
   job.h = Argument(h, "h").rows(kAny, kAny);
   const int64_t width = job.h.width;
@@ -39,6 +39,9 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   job.shift = Argument::optional(shift, "shift").vector(width);
   job.gate = Argument::optional(gate, "gate").vector(width);
   job.steering = read_steering(seed, gain, threshold, edit_all, noise);
+  job.flags =
+      reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
+  job.replay = replay && job.flags;
   fill_output(kernels().edit, job);
 }
 
@@ -49,15 +52,41 @@ void read_smooth(Smooth& job, py::handle out, Steering steering, int64_t samples
   job.steering = steering, job.samples = samples, job.pooling = read_pooling(aggregate);
 }
 
+void read_products(SmoothLogits& job, py::handle logits, py::handle coordinates,
+                   py::handle directions) {
+  job.logits = Argument(logits, "logits").rows(job.out.rows, job.out.width);
+  job.coordinates = Argument(coordinates, "coordinates").rows(job.out.rows, kAny);
+  job.directions = Argument(directions, "directions").rows(job.coordinates.width, job.out.width);
+}
+
 void smooth_logits(py::handle out, py::handle logits, py::handle coordinates, py::handle directions,
                    py::handle seed, float gain, float threshold, bool edit_all, float noise,
                    int64_t samples, std::string_view aggregate) {
   SmoothLogits job;
   read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
-  job.logits = Argument(logits, "logits").rows(job.out.rows, job.out.width);
-  job.coordinates = Argument(coordinates, "coordinates").rows(job.out.rows, kAny);
-  job.directions = Argument(directions, "directions").rows(job.coordinates.width, job.out.width);
+  read_products(job, logits, coordinates, directions);
   fill_output(kernels().smooth_logits, job);
+}
+
+// `out` holds the logits' gradient, and below it the directions' if that is wanted.
+void smooth_backward(py::handle out, py::handle grad, py::handle logits, py::handle coordinates,
+                     py::handle directions, py::handle seed, float gain, float threshold,
+                     bool edit_all, float noise, int64_t samples, std::string_view aggregate,
+                     bool of_directions) {
+  SmoothBackward job;
+  read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.grad = Argument(grad, "grad").rows(kAny, job.out.width);
+  const View both = job.out;
+  job.out.rows = job.grad.rows;
+  read_products(job, logits, coordinates, directions);
+  if (both.dims > 1 || !job.out.rows ||
+      both.rows != job.out.rows + of_directions * job.directions.rows)
+    throw py::value_error("out has the wrong shape");
+  if (of_directions) {
+    job.of_directions = both;
+    job.of_directions.data = row_address(both, job.out.rows);
+  }
+  fill_output(kernels().smooth_backward, job);
 }
 
 void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle center,
@@ -88,8 +117,12 @@ void aggregate(py::handle out, py::handle stacked, std::string_view rule) {
 
 void bind_projection(py::module_& module) {
   module.attr("FEW_ROWS") = kFewRows;
-  module.def("edit", edit);
+  using namespace py::literals;
+  module.def("edit", edit, "out"_a, "h"_a, "A"_a, "B"_a, "center"_a, "shift"_a, "gate"_a, "seed"_a,
+             "gain"_a, "threshold"_a, "edit_all"_a, "noise"_a, "flags"_a = py::none(),
+             "replay"_a = false);
   module.def("smooth_logits", smooth_logits);
+  module.def("smooth_backward", smooth_backward);
   module.def("smooth_head", smooth_head);
   module.def("aggregate", aggregate);
 }

@@ -3,20 +3,33 @@
 // before this file is included.
 #pragma once
 
+#include <math.h>
+
 #include "philox.h"
 #include "spans.h"
 
 namespace ff {
 namespace {
 
-// Eq. 3 keeps a weight when |g| is below this; its stochastic reading keeps it this often.
+// Eq. 3 keeps a weight when its size |g| is below sigmoid(gamma * (|g| - tau)), and the stochastic
+// reading when a uniform number is. A division would cost a GPU as much as the rest of the kernel.
 template <class V>
-FF_SHARED V sigmoid_threshold(V size, float gamma, float tau) {
-  return 1.0f / (1.0f + exponential(-gamma * (size - tau)));
+FF_SHARED auto is_below_sigmoid(V value, V size, float gamma, float tau) {
+  return value * (1.0f + exponential(-gamma * (size - tau))) < 1.0f;
 }
 
-// Weight i takes word (i / 32) % 4 of the counter (i % 32, tensor, i / 128), so that a vector or
-// a warp makes four words of mask from one call.
+// A size up to 1 has a threshold between those of 0 and of 1, so most sizes need no exp.
+struct SigmoidBounds {
+  float surely_kept, never_kept;  // sizes below the first, and above the second
+
+  FF_SHARED SigmoidBounds(float gamma, float tau) {
+    const float at_zero = 1 / (1 + expf(gamma * tau)), at_one = 1 / (1 + expf(gamma * (tau - 1)));
+    surely_kept = 0.9999f * fminf(at_zero, at_one), never_kept = 1.0001f * fmaxf(at_zero, at_one);
+  }
+};
+
+// Weight i takes word (i / 32) % 4 of the counter (i % 32, tensor, i / 128), so that one call
+// serves the same bit of four words of mask.
 template <class Word>
 FF_SHARED void mask_words(Word (&words)[4], Word lane, uint32_t tensor, uint64_t group,
                           uint64_t seed) {

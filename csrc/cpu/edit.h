@@ -40,7 +40,7 @@ class Editor {
   void edit_tile(int64_t first, int count) {
     tile_.read(first, count);
     bool gated[kTile];
-    score(count, gated);
+    score(first, count, gated);
 
     const float *raw[kTile], *centered[kTile];
     float* out[kTile];
@@ -70,11 +70,13 @@ class Editor {
   }
 
  private:
-  void score(int count, bool* gated) const {
+  void score(int64_t first, int count, bool* gated) const {
+    if (job_.replay) return void(memcpy(gated, job_.flags + first, count));
     float scores[kTile] = {};
     if (m_.gate) dots(tile_.centered, count, m_.gate, 1, scores, 1);
     for (int i = 0; i < count; ++i)
       gated[i] = is_gated(job_.gate.data ? scores[i] : __builtin_fabsf(scores[i]), job_.steering);
+    if (job_.flags) memcpy(job_.flags + first, gated, count);
   }
 
   void find_coordinates(const float* const* x, int count) {

@@ -9,12 +9,13 @@
 #include "cpu/head.h"
 #include "cpu/mask.h"
 #include "cpu/smooth.h"
+#include "cpu/smooth_backward.h"
 #include "cpu/step.h"
 
 namespace ff {
 
 const Kernels FF_KERNELS = {
-    edit,      smooth_logits, smooth_head,       aggregate,
+    edit,      smooth_logits, smooth_backward,   smooth_head,        aggregate,
     make_mask, step,          confusion_forward, confusion_backward,
 };
 

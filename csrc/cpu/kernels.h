@@ -20,6 +20,8 @@ struct Edit {
   View a, b;                 // k rows of d
   View center, shift, gate;  // optional
   Steering steering;
+  uint8_t* flags = nullptr;  // optional: receives whether each row was gated
+  bool replay = false;       // the flags are given, and take the place of the scores
 };
 
 enum class Pooling : int32_t { probs, lse, logits };
@@ -33,6 +35,11 @@ struct Smooth {
 
 struct SmoothLogits : Smooth {
   View logits, coordinates, directions;  // rows x classes, rows x k, k x classes
+};
+
+// `out` receives the gradient of the logits.
+struct SmoothBackward : SmoothLogits {
+  View grad, of_directions;  // the second is optional
 };
 
 constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any size
@@ -57,6 +64,7 @@ struct Confusion {
 struct Kernels {
   void (*edit)(const Edit&);
   void (*smooth_logits)(const SmoothLogits&);
+  void (*smooth_backward)(const SmoothBackward&);
   void (*smooth_head)(const SmoothHead&);
   void (*aggregate)(const Aggregate&);
   void (*make_mask)(Spans, MaskSettings);

@@ -10,11 +10,8 @@ namespace {
 
 inline void sigmoid_mask(Spans spans, const MaskSettings& settings) {
   const float gamma = settings.gamma, tau = settings.tau;
-  // The threshold lies between its values at 0 and at 1, so most words need no exp.
-  const float at_zero = sigmoid_threshold(splat(0), gamma, tau)[0];
-  const float at_one = sigmoid_threshold(splat(1), gamma, tau)[0];
-  const float surely = 0.9999f * smaller(at_zero, at_one),
-              never = 1.0001f * larger(at_zero, at_one);
+  const SigmoidBounds bounds(gamma, tau);
+  const float surely = bounds.surely_kept, never = bounds.never_kept;
   each_chunk_in_parallel(spans, [=](const Span& span, int64_t begin, int64_t end, int64_t) {
     each_word(
         span, begin, end, [=, bits = span.bits](int64_t word, const Keys& keys, uint32_t live) {
@@ -26,7 +23,7 @@ inline void sigmoid_mask(Spans spans, const MaskSettings& settings) {
           uint32_t kept = word_where(keys, [=](Ints key, int) { return (Floats)key < surely; });
           if (kept != word_where(keys, [=](Ints key, int) { return (Floats)key <= never; }))
             kept = word_where(keys, [=](Ints key, int) {
-              return (Floats)key < sigmoid_threshold((Floats)key, gamma, tau);
+              return is_below_sigmoid((Floats)key, (Floats)key, gamma, tau);
             });
           bits[word] = kept & live;
         });
@@ -46,7 +43,7 @@ inline void stochastic_mask(Spans spans, const MaskSettings& settings) {
       }
       span.bits[word] =
           live & word_where(keys, [&](Ints key, int v) {
-            return uniform(random[v][word % 4]) < sigmoid_threshold((Floats)key, gamma, tau);
+            return is_below_sigmoid(uniform(random[v][word % 4]), (Floats)key, gamma, tau);
           });
     });
   });

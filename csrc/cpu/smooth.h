@@ -19,25 +19,40 @@ class Smoother {
         pool_(job.out.width, job.pooling),
         noise_(1, directions.rows + 3) {}
 
-  // Overwrites `logits` and `coordinates`.
-  void smooth_row(int64_t row, float* logits, float* coordinates) {
+  // Turns `coordinates` into the weights that all draws share, and moves `logits` by them.
+  void start_row(int64_t row, float* logits, float* coordinates) {
     const Steering& steering = job_.steering;
     const bool gated = is_gated(__builtin_fabsf(coordinates[0]), steering);
-    if (gated || steering.edit_all) {
-      for (int64_t j = 0; j < directions_.rows; ++j) coordinates[j] *= steering.gain;
-      combine(&logits, 1, {coordinates, 0, 1}, directions_, &logits);
-    }
-    const bool noisy = gated && steering.noise != 0;
-    const auto make = [&](int64_t first, int count, float* const* draws) {
-      if (!noisy) return void(memcpy(draws[0], logits, directions_.width * sizeof(float)));
-      const Bits low = Bits{} + uint32_t(row), high = Bits{} + uint32_t(row >> 32);
-      draw_noise(steering.seed, low, high, lane_numbers() + uint32_t(first), directions_.rows,
-                 steering.noise, noise_);
-      const float* bases[kLanes];
-      for (const float*& base : bases) base = logits;
-      combine(bases, count, {reinterpret_cast<float*>(&noise_[0]), 1, kLanes}, directions_, draws);
-    };
-    write_row(job_.out, row, pool_(noisy ? job_.samples : 1, make));
+    row_ = row, logits_ = logits, noisy_ = gated && steering.noise != 0;
+    if (!gated && !steering.edit_all)
+      return void(memset(coordinates, 0, directions_.rows * sizeof(float)));
+    for (int64_t j = 0; j < directions_.rows; ++j) coordinates[j] *= steering.gain;
+    combine(&logits, 1, {coordinates, 0, 1}, directions_, &logits);
+  }
+
+  bool noisy() const { return noisy_; }
+  int64_t samples() const { return noisy_ ? job_.samples : 1; }
+
+  // Of the latest draws: a vector for each direction, a draw to a lane.
+  const float* noise() const { return reinterpret_cast<float*>(&noise_[0]); }
+
+  FF_INLINE void make(int64_t first, int count, float* const* draws) {
+    if (!noisy_) return void(memcpy(draws[0], logits_, directions_.width * sizeof(float)));
+    const Bits low = Bits{} + uint32_t(row_), high = Bits{} + uint32_t(row_ >> 32);
+    draw_noise(job_.steering.seed, low, high, lane_numbers() + uint32_t(first), directions_.rows,
+               job_.steering.noise, noise_);
+    const float* bases[kLanes];
+    for (const float*& base : bases) base = logits_;
+    combine(bases, count, {noise(), 1, kLanes}, directions_, draws);
+  }
+
+  const float* pooled() {
+    return pool_(samples(), [&](auto... arguments) { make(arguments...); });
+  }
+
+  void smooth_row(int64_t row, float* logits, float* coordinates) {
+    start_row(row, logits, coordinates);
+    write_row(job_.out, row, pooled());
   }
 
   static double cost(const Smooth& job, int64_t rank) {
@@ -50,6 +65,9 @@ class Smoother {
   const Matrix& directions_;
   Pool pool_;
   Buffer<Floats> noise_;
+  int64_t row_;
+  const float* logits_;
+  bool noisy_;
 };
 
 void smooth_logits(const SmoothLogits& job) {

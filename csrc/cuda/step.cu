@@ -1,38 +1,34 @@
-// Masked optimiser steps. A thread takes four neighbouring weights, in one load where it can.
+// Masked optimiser steps. A thread takes 16 bytes of neighbouring weights at a time.
+#include <type_traits>
+
 #include "cuda/table.cuh"
 
 namespace ff::cuda {
 namespace {
 
-template <class T>
-struct alignas(4 * sizeof(T)) Four {
-  T items[4];
-};
-
-template <class T>
-__device__ __forceinline__ bool is_whole(const T* at, int64_t left) {
-  return left >= 4 && reinterpret_cast<uintptr_t>(at) % sizeof(Four<T>) == 0;
-}
-
-template <class T>
-__device__ __forceinline__ Four<T> load(const T* from, int64_t left) {
-  if (is_whole(from, left)) return *reinterpret_cast<const Four<T>*>(from);
-  Four<T> four{};
+// Steps those of the N weights from `at` whose bits are set.
+template <Optimizer kind, class T, int N>
+__device__ __forceinline__ void step_pack(const Span& span, const StepSettings& settings,
+                                          int64_t at, uint32_t bits) {
+  const auto pack = [at](auto* data) -> auto& {
+    return *reinterpret_cast<Pack<std::remove_pointer_t<decltype(data)>, N>*>(data + at);
+  };
+  Pack<T, N> weights = pack(reinterpret_cast<T*>(span.weights));
+  const Pack<T, N> gradients = pack(reinterpret_cast<T*>(span.values));
+  Pack<float, N> first{}, second{};
+  if (kind != Optimizer::plain) first = pack(span.first);
+  if (kind == Optimizer::adamw) second = pack(span.second);
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (i < left) four.items[i] = from[i];
-  return four;
-}
-
-template <class T>
-__device__ __forceinline__ void store(T* to, int64_t left, Four<T> four) {
-  if (is_whole(to, left)) {
-    *reinterpret_cast<Four<T>*>(to) = four;
-    return;
+  for (int i = 0; i < N; ++i) {
+    if (!(bits >> i & 1)) continue;
+    float weight = static_cast<float>(weights.items[i]);
+    const float gradient = static_cast<float>(gradients.items[i]);
+    step_weight<kind>(settings, weight, gradient, first.items[i], second.items[i]);
+    weights.items[i] = static_cast<T>(weight);
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (i < left) to[i] = four.items[i];
+  pack(reinterpret_cast<T*>(span.weights)) = weights;
+  if (kind != Optimizer::plain) pack(span.first) = first;
+  if (kind == Optimizer::adamw) pack(span.second) = second;
 }
 
 template <Optimizer kind>
@@ -41,30 +37,27 @@ __global__ void __launch_bounds__(kThreads)
   const Chunk chunk = find_chunk(table);
   const Span& span = chunk.span;
   if (!span.values) return;
+  // With the mask at hand, a load of weights does not wait for another load.
+  __shared__ uint32_t words[kChunk / 32];
+  const int count = chunk.end - chunk.begin;
+  for (int i = threadIdx.x; i < kChunk / 32; i += kThreads)
+    words[i] = 32 * i < count ? span.bits[chunk.begin / 32 + i] : 0;
+  __syncthreads();
+  const bool aligned = is_aligned(span.weights) && is_aligned(span.values) &&
+                       is_aligned(span.first) && is_aligned(span.second);
   with_type(span.type, [&](auto zero) {
     using T = decltype(zero);
-    for (int64_t at = chunk.begin + 4 * threadIdx.x; at < chunk.end; at += 4 * kThreads) {
-      const uint32_t bits = span.bits[at / 32] >> at % 32 & 15;
-      if (!bits) continue;
-      const int64_t left = chunk.end - at;
-      T* place = reinterpret_cast<T*>(span.weights) + at;
-      Four<T> weights = load(place, left);
-      const Four<T> gradients = load(reinterpret_cast<const T*>(span.values) + at, left);
-      Four<float> first{}, second{};
-      if (kind != Optimizer::plain) first = load(span.first + at, left);
-      if (kind == Optimizer::adamw) second = load(span.second + at, left);
+    constexpr int N = 16 / sizeof(T);
+    const int packed = aligned ? count / N * N : 0;
+    // Skipping less than a warp's 512 bytes would save nothing, and make memory merge part-writes.
+    for (int at = N * threadIdx.x; at < packed; at += N * kThreads) {
+      uint32_t any = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (!(bits >> i & 1)) continue;
-        float weight = static_cast<float>(weights.items[i]);
-        const float gradient = static_cast<float>(gradients.items[i]);
-        step_weight<kind>(settings, weight, gradient, first.items[i], second.items[i]);
-        weights.items[i] = static_cast<T>(weight);
-      }
-      store(place, left, weights);
-      if (kind != Optimizer::plain) store(span.first + at, left, first);
-      if (kind == Optimizer::adamw) store(span.second + at, left, second);
+      for (int i = 0; i < N; ++i) any |= words[at / (32 * N) * N + i];
+      if (any) step_pack<kind, T, N>(span, settings, chunk.begin + at, words[at / 32] >> at % 32);
     }
+    for (int at = packed + threadIdx.x; at < count; at += kThreads)
+      if (words[at / 32] >> at % 32 & 1) step_pack<kind, T, 1>(span, settings, chunk.begin + at, 1);
   });
 }
 
@@ -82,7 +75,7 @@ const char* step(Spans spans, StepSettings settings, int device, void* stream) {
                                                           : step_kernel<Optimizer::momentum>;
   return on_device(device, [&] {
     each_table(spans, [&](const Table& table, unsigned blocks) {
-      launch(kernel, blocks, kThreads, stream, table, settings);
+      launch(kernel, blocks, stream, table, settings);
     });
   });
 }

@@ -6,14 +6,18 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include <initializer_list>
-
 #include "shared.h"
 
 namespace ff {
 namespace {
 
-FF_SHARED float exponential(float x) { return expf(x); }
+FF_SHARED float exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);  // two instructions; near 0, where it decides a weight, as exact as expf
+#else
+  return expf(x);
+#endif
+}
 FF_SHARED float square_root(float x) { return sqrtf(x); }
 
 }  // namespace
@@ -24,15 +28,17 @@ FF_SHARED float square_root(float x) { return sqrtf(x); }
 namespace ff::cuda {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
-constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+constexpr int kThreads = 256;
 
 struct Table {
-  static constexpr int kCapacity = 56;  // kernel arguments are limited to 4 KB
+#if CUDART_VERSION >= 12010
+  static constexpr int kCapacity = 248;  // each further launch idles the GPU for microseconds
+#else
+  static constexpr int kCapacity = 56;  // kernel arguments were limited to 4 KB
+#endif
   Span items[kCapacity];
   int count;
 };
-static_assert(sizeof(Table) < 3900);
 
 struct Chunk {
   Span span;
@@ -54,6 +60,16 @@ __device__ __forceinline__ Chunk find_chunk(const Table& table) {
   return {span, number, begin, begin + kChunk < span.count ? begin + kChunk : span.count};
 }
 
+// Neighbouring elements, which a thread loads or stores 16 bytes at a time.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+  T items[N];
+};
+
+__device__ __forceinline__ bool is_aligned(const void* at) {
+  return reinterpret_cast<uintptr_t>(at) % 16 == 0;
+}
+
 // Calls body(T{}) with the element type of a span.
 template <class Body>
 __device__ __forceinline__ void with_type(Type type, Body body) {
@@ -67,8 +83,8 @@ __device__ __forceinline__ void with_type(Type type, Body body) {
 
 #ifdef __CUDACC__  // the tests, which also run these kernels on a CPU, bring their own
 template <class Kernel, class... Arguments>
-void launch(Kernel kernel, unsigned blocks, int threads, void* stream, Arguments... arguments) {
-  kernel<<<blocks, threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+void launch(Kernel kernel, unsigned blocks, void* stream, Arguments... arguments) {
+  kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
 }
 #endif
 

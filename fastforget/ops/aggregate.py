@@ -39,6 +39,6 @@ aggregate = Operator(
     "aggregate(Tensor stacked, str rule) -> Tensor",
     reference=reference,
     cpu=native.aggregate,
-    allocate=lambda stacked: stacked.new_empty(stacked.shape[1:]),
+    allocate=lambda stacked, _: stacked.new_empty(stacked.shape[1:]),
     check=check,
 )

@@ -72,14 +72,13 @@ confusion_forward = Operator(
     "confusion_forward(Tensor logits, Tensor labels) -> Tensor",
     reference=forward_reference,
     cpu=native.confusion_forward,
-    allocate=lambda logits: logits.new_empty(logits.shape[0] + 3, dtype=working_dtype(logits)),
+    allocate=lambda logits, _: logits.new_empty(logits.shape[0] + 3, dtype=working_dtype(logits)),
     check=check,
 )
 confusion_backward = Operator(
     "confusion_backward(Tensor logits, Tensor labels, Tensor saved, Tensor grad) -> Tensor",
     reference=backward_reference,
     cpu=native.confusion_backward,
-    allocate=torch.empty_like,
     check=check,
 )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastforget.ops.checks import check_floats, check_shape
 from fastforget.ops.native import native
 from fastforget.ops.noise import normals
-from fastforget.ops.operator import Operator, working_dtype
+from fastforget.ops.operator import Operator, has_kernel, is_unobserved, working_dtype
 
 
 def is_gated(score: Tensor, threshold: float) -> Tensor:
@@ -80,11 +80,57 @@ def check(h: Tensor, A: Tensor, B: Tensor, *rest: Any) -> None:
     check_seed(seed, noise, h)
 
 
-edit = Operator(
+operator = Operator(
     "edit(Tensor h, Tensor A, Tensor B, Tensor? center, Tensor? shift, Tensor? gate, Tensor? seed,"
     " float gain, float threshold, bool edit_all, float noise) -> Tensor",
     reference=reference,
     cpu=native.edit,
-    allocate=torch.empty_like,
     check=check,
+    ranked=1,
 )
+
+
+def replay(
+    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | None
+) -> Tensor:
+    """The gradient of h, which is the edit with A and B swapped, of the rows that were edited.
+
+    The kernels take two more arguments for this: a byte for each row, which they set where it is
+    gated, and whether to read those flags instead. None stands for every row.
+    """
+    swapped = (grad, B, A, None, None, None, None, gain, 0.0, False, 0.0)
+    if is_unobserved(grad):
+        return operator.fill(out, *swapped, flags, flags is not None)
+    found = reference(*swapped)  # for a second derivative, or a batch of gradients
+    return found if flags is None else torch.where(flags[..., None].bool(), found, grad)
+
+
+class _Edit(torch.autograd.Function):
+    """For a gradient of h alone, which needs only the flags to be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, A: Tensor, B: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        _, _, gate, _, ctx.gain, threshold, edit_all, _ = rest
+        every_row = edit_all or (gate is None and threshold <= 0)
+        flags = None if every_row else h.new_empty(h.shape[:-1], dtype=torch.uint8)
+        ctx.save_for_backward(A, B, flags)
+        return operator.fill(torch.empty_like(h), h, A, B, *rest, flags, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        A, B, flags = ctx.saved_tensors
+        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, flags), None, None, None
+
+
+def edit(h: Tensor, A: Tensor, B: Tensor, *rest: Any, out: Tensor | None = None) -> Tensor:
+    """Takes the checked arguments of `reference`."""
+    if (
+        h.requires_grad
+        and out is None
+        and torch.is_grad_enabled()
+        and has_kernel(h, A)
+        and is_unobserved(h, ignoring_autograd=True)
+        and is_unobserved(A, B, *rest[:4])
+    ):
+        return _Edit.apply(h, A, B, rest)
+    return operator(h, A, B, *rest, out=out)

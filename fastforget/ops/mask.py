@@ -124,8 +124,8 @@ def tensor_list(name: str, tensors: Tensor | Iterable[Tensor | None]) -> list[Te
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _memory_order(tensor: Tensor | None) -> Order:
-    if tensor is None or tensor.is_contiguous():
+def _memory_order(tensor: Tensor) -> Order:
+    if tensor.is_contiguous():
         return None
     order = tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
     return order if tensor.permute(order).is_contiguous() else None
@@ -153,25 +153,31 @@ def saliency_mask(
     check_number("tau", tau, -math.inf)
     check_number("keep", keep, high=1.0)
     grads = tensor_list("grads", grads)
-    present = [grad for grad in grads if grad is not None]
-    if not present:
+    first = next((grad for grad in grads if grad is not None), None)
+    if first is None:
         raise ValueError("grads holds no gradient; call backward first")
-    for grad in present:
-        check_floats("every gradient", grad, present[0])
-    shapes = [None if grad is None else grad.shape for grad in grads]
-    orders = [_memory_order(grad) for grad in grads]
-    grads = [
-        None if g is None else in_order(g, o).contiguous()
-        for g, o in zip(grads, orders, strict=True)
-    ]
-    counts, device = [grad.numel() for grad in present], present[0].device
-    seed = draw_seed(generator, device) if rule == "stochastic" else None
-    settings = (seed, rule, gamma, tau, round(keep * sum(counts)))
+    check_floats("every gradient", first)
+    seed = draw_seed(generator, first.device) if rule == "stochastic" else None
 
-    def allocate(size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
+    def on_kernels(grads: list[Tensor | None]) -> Tensor | None:
+        if (index := device_index(first)) is None:
+            return None
+        allocate = functools.partial(first.new_empty, dtype=torch.uint8)
+        return native.make_mask(grads, seed, rule, gamma, tau, keep, index, allocate)
 
-    bits, index = allocate(sum(map(_bytes, counts))), device_index(present[0])
-    if index is None or not native.make_mask(bits, grads, *settings, index, allocate):
-        bits = pack(reference(grads, *settings))
-    return SaliencyMask(bits, shapes, orders)
+    try:  # The extension checks a list far faster than Python can, but the loop below says more.
+        bits = on_kernels(grads)
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        bits = None
+    orders: list[Order] = [None] * len(grads)
+    if bits is None:
+        dense = list(grads)
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                check_floats("every gradient", grad, first)
+                orders[index] = _memory_order(grad)
+                dense[index] = in_order(grad, orders[index]).contiguous()
+        if (bits := on_kernels(dense)) is None:
+            count = round(keep * sum(grad.numel() for grad in dense if grad is not None))
+            bits = pack(reference(dense, seed, rule, gamma, tau, count))
+    return SaliencyMask(bits, [None if grad is None else grad.shape for grad in grads], orders)

@@ -1,21 +1,28 @@
 """One operator, three bodies: a PyTorch reference, a CPU kernel and a GPU kernel."""
 
 import contextlib
+import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from fastforget.ops.checks import KERNEL_DTYPES
 
 LIBRARY = torch.library.Library("fastforget", "DEF")
 HAS_TRITON = importlib.util.find_spec("triton") is not None and not torch.version.hip
+MAX_GPU_RANK = 64  # the weights of a tile of rows must fit in registers
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _NOTHING = contextlib.nullcontext()
+# Looked up once: every call asks these, and a small kernel takes only a microsecond or two.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_under_functorch = torch._C._are_functorch_transforms_active
+_jit_trace = torch._C._get_tracing_state
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
@@ -28,31 +35,31 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if active else _NOTHING
 
 
-def has_kernel(tensor: Tensor) -> bool:
-    return tensor.dtype in KERNEL_DTYPES and (tensor.is_cpu or (tensor.is_cuda and HAS_TRITON))
+def has_kernel(tensor: Tensor, basis: Tensor | None = None) -> bool:
+    """`basis` has a column for each direction of an edit."""
+    return tensor.dtype in KERNEL_DTYPES and (
+        tensor.is_cpu
+        or (tensor.is_cuda and HAS_TRITON and (basis is None or basis.shape[1] <= MAX_GPU_RANK))
+    )
 
 
 def needs_plain_torch() -> bool:
     """True while exporting, so that the program runs without us, and under torch.func."""
-    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else _is_transformed()
+    return torch.compiler.is_exporting() if is_compiling() else _is_transformed()
 
 
 def _is_transformed() -> bool:
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-    )
+    return _under_functorch() or forward_ad._current_level >= 0 or _jit_trace() is not None
 
 
-def is_unobserved(*tensors: Tensor | None) -> bool:
+def is_unobserved(*tensors: Tensor | None, ignoring_autograd: bool = False) -> bool:
     """True when nothing records, traces or intercepts a call on these tensors.
 
     The call may then skip torch's dispatcher, which costs more than a small kernel does.
     """
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_transformed():
+    if is_compiling() or _dispatch_modes() or _is_transformed():
         return False
-    recording = torch.is_grad_enabled()
+    recording = not ignoring_autograd and is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
@@ -61,6 +68,11 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
         ):
             return False
     return True
+
+
+@functools.cache
+def gpu_kernels() -> Any:
+    return importlib.import_module("fastforget.ops.gpu")  # which imports Triton
 
 
 def pull_back(
@@ -73,7 +85,7 @@ def pull_back(
         return function(*(next(values) if n else a for a, n in zip(arguments, needed, strict=True)))
 
     chosen = [argument for argument, n in zip(arguments, needed, strict=True) if n]
-    again = torch.is_grad_enabled()  # for a second derivative
+    again = is_grad_enabled()  # for a second derivative
     # A view of its own for each use, so that a tensor passed twice gets both gradients.
     with torch.enable_grad():
         chosen = [x.view_as(x) if again else x.detach().requires_grad_() for x in chosen]
@@ -91,9 +103,10 @@ def pull_back(
 class Operator:
     """Registers `torch.ops.fastforget.<name>` and routes each call to the cheapest valid body.
 
-    The schema lists its tensors first. `allocate` makes the output from the first of them, and a
-    kernel fills it: `kernel(out, *arguments)`. The GPU kernel is the function of the same name in
-    `fastforget.ops.gpu`. Unless `backward` is given, gradients are those of the reference.
+    The schema lists its tensors first. `allocate(*arguments)` makes the output, and a kernel fills
+    it: `kernel(out, *arguments)`. The GPU kernel is the function of the same name in
+    `fastforget.ops.gpu`. Gradients are those of the reference, unless `backward` gives first ones.
+    `ranked` is the place of the argument that has a column for each direction, if one has.
     """
 
     def __init__(
@@ -102,21 +115,23 @@ class Operator:
         *,
         reference: Callable[..., Tensor],
         cpu: Callable[..., None],
-        allocate: Callable[[Tensor], Tensor],
+        allocate: Callable[..., Tensor] = lambda first, *_: torch.empty_like(first),
         check: Callable[..., None],
         backward: Callable[..., list[Tensor | None]] | None = None,
+        ranked: int | None = None,
     ) -> None:
         self.name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         self.overload = getattr(torch.ops.fastforget, self.name).default
         self.tensor_count = schema.partition("->")[0].count("Tensor")
         self.reference, self.cpu, self.allocate = reference, cpu, allocate
+        self.ranked = ranked
 
         def checked_output(*arguments: Any) -> Tensor:
             check(*arguments)
-            return allocate(arguments[0])
+            return allocate(*arguments)
 
         def run(*arguments: Any) -> Tensor:
-            return self._fill(checked_output(*arguments), arguments)
+            return self.fill(checked_output(*arguments), *arguments)
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
             ctx.save_for_backward(*inputs[: self.tensor_count])
@@ -125,7 +140,7 @@ class Operator:
         def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             arguments = (*ctx.saved_tensors, *ctx.settings)
             with without_autocast(grad):
-                if backward:
+                if backward and not is_grad_enabled():
                     return tuple(backward(grad, arguments, ctx.needs_input_grad))
                 return tuple(pull_back(reference, arguments, ctx.needs_input_grad)[1](grad))
 
@@ -140,25 +155,26 @@ class Operator:
         first = arguments[0]
         if is_unobserved(out, *arguments[: self.tensor_count]):
             if out is None:
-                return self._fill(self.allocate(first), arguments)
+                return self.fill(self.allocate(*arguments), *arguments)
             torch.autograd.graph.increment_version(out)
-            return self._fill(out, arguments)
-        if needs_plain_torch() or not has_kernel(first):
+            return self.fill(out, *arguments)
+        if needs_plain_torch() or not self._has_kernel(arguments):
             with without_autocast(first):
                 result = self.reference(*arguments)
         else:
             result = self.overload(*arguments)
         return result if out is None else out.copy_(result)
 
-    def _fill(self, out: Tensor, arguments: tuple[Any, ...]) -> Tensor:
-        if not has_kernel(arguments[0]):
+    def fill(self, out: Tensor, *arguments: Any) -> Tensor:
+        """Runs a body, unseen by autograd."""
+        if not self._has_kernel(arguments):
             with without_autocast(out):
                 out.copy_(self.reference(*arguments))
         elif out.is_cpu:
             self.cpu(out, *arguments)
         elif out.numel():
-            from fastforget.ops import gpu  # imports Triton
-
-            with torch.cuda.device(out.device):
-                getattr(gpu, self.name)(out, *arguments)
+            getattr(gpu_kernels(), self.name)(out, *arguments)
         return out
+
+    def _has_kernel(self, arguments: tuple[Any, ...]) -> bool:
+        return has_kernel(arguments[0], None if self.ranked is None else arguments[self.ranked])

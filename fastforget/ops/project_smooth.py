@@ -2,11 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastforget.ops.aggregate import RULES
@@ -20,32 +18,19 @@ from fastforget.ops.checks import (
     check_shape,
     check_writable,
 )
-from fastforget.ops.edit import check_basis, edit, is_gated
+from fastforget.ops.edit import check_basis, edit, is_gated, operator
+from fastforget.ops.linear_head import Head, as_linear, through_linear
 from fastforget.ops.native import native
 from fastforget.ops.noise import draw_seed
 from fastforget.ops.operator import (
     is_unobserved,
     needs_plain_torch,
-    without_autocast,
     working_dtype,
 )
-from fastforget.ops.smooth import MAX_SAMPLES, smooth
-
-Head = Callable[[Tensor], Tensor]
+from fastforget.ops.smooth import MAX_SAMPLES, Plan
 
 # Heads up to this many weights stay in cache, where one pass over h beats separate BLAS calls.
 _SMALL_HEAD = 2**17
-
-
-class Plan(NamedTuple):
-    """The last arguments of the smooth operator."""
-
-    gain: float
-    threshold: float
-    edit_all: bool
-    noise: float
-    samples: int
-    rule: str
 
 
 class Steering(NamedTuple):
@@ -84,30 +69,36 @@ def project_smooth(
     (log of the mean exponential) or "logits" (mean). The result has the dtype of `h`, and goes
     into `out` if given, which may be `h` itself.
     """
-    linear = None if head is None else _as_linear(head)
+    linear = None if head is None else as_linear(head)
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
-    if out is None and (head is None or linear is not None) and is_unobserved(h, U, center):
+    unobserved, plan = is_unobserved(h, U, center), None
+    if unobserved:
         try:
-            result = _in_one_native_call(h, U, center, linear, _cached_plan(*settings), generator)
-            if result is not None:
-                return result
+            plan = _cached_plan(*settings)
+            if out is None and h.is_cpu and (head is None or linear is not None):
+                result = _in_one_native_call(h, U, center, linear, plan, generator)
+                if result is not None:
+                    return result
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
             pass  # The extension refuses bad arguments; the checks below say what is wrong.
 
     check_basis("U", U, h)
     if center is not None:
         check_shape("center", center, h, h.shape[-1:])
-    if isinstance(out, Tensor) and not is_unobserved(h, U, center):
+    if isinstance(out, Tensor) and not unobserved:
         h = h.clone()  # `out` may share its memory, and autograd needs h as it was
-    plan = _plan(*settings)
-    steering = Steering(draw_seed(generator, h.device) if plan.noise else None, *plan[:4])
+    plan = plan or _plan(*settings)
+    seed = draw_seed(generator, h.device) if plan.noise else None
     if head is None:
+        if out is None and unobserved:
+            return operator.fill(torch.empty_like(h), h, U, U, center, None, None, seed, *plan[:4])
         if out is None or _can_write(out, h, U, center):
-            return edit(h, U, U, center, None, None, *steering, out=out)
-        result = edit(h, U, U, center, None, None, *steering)
+            return edit(h, U, U, center, None, None, seed, *plan[:4], out=out)
+        result = edit(h, U, U, center, None, None, seed, *plan[:4])
     elif linear is not None:
-        result = _through_linear(h, U, center, linear, steering, plan.samples, aggregate)
+        result = through_linear(h, U, center, linear, seed, plan)
     else:
+        steering = Steering(seed, *plan[:4])
         result = _through_callable(h, U, center, head, steering, plan.samples, aggregate)
     if out is None:
         return result
@@ -141,21 +132,6 @@ def _plan(
 _cached_plan = functools.lru_cache(typed=True)(_plan)
 
 
-def _as_linear(head: Head) -> nn.Linear | None:
-    """The head, if calling it does nothing but multiply and add."""
-    if type(head) is nn.Linear:
-        hooked = (
-            head._forward_hooks
-            or head._forward_pre_hooks
-            or head._backward_hooks
-            or head._backward_pre_hooks
-        )
-        return None if hooked or "forward" in head.__dict__ else head
-    if not callable(head):
-        raise TypeError(f"head must be an nn.Linear or a callable, got {type(head).__name__}")
-    return None
-
-
 def _in_one_native_call(
     h: Tensor,
     U: Tensor,
@@ -165,13 +141,15 @@ def _in_one_native_call(
     generator: torch.Generator | None,
 ) -> Tensor | None:
     """The common CPU cases, checked by the extension: in Python that outlasts a small kernel."""
-    if not h.is_cpu or h.dtype not in KERNEL_DTYPES:
+    if h.dtype not in KERNEL_DTYPES:
         return None
     gain, threshold, edit_all, noise, _, _ = plan
     if head is None:
         out = torch.empty_like(h)
         seed = draw_seed(generator, h.device) if noise else None
-        native.edit(out, h, U, U, center, None, None, seed, gain, threshold, edit_all, noise)
+        native.edit(
+            out, h, U, U, center, None, None, seed, gain, threshold, edit_all, noise, None, False
+        )
         return out
     weight, bias = head.weight, head.bias
     classes, d = weight.shape
@@ -203,33 +181,6 @@ def _can_write(out: Tensor, h: Tensor, *operands: Tensor | None) -> bool:
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
     first, second = sorted((a.untyped_storage(), b.untyped_storage()), key=lambda s: s.data_ptr())
     return second.data_ptr() < first.data_ptr() + first.nbytes()
-
-
-def _through_linear(
-    h: Tensor,
-    U: Tensor,
-    center: Tensor | None,
-    head: nn.Linear,
-    steering: Steering,
-    samples: int,
-    rule: str,
-) -> Tensor:
-    check_floats("head.weight", head.weight, h)
-    (classes, width), (*leading, d) = head.weight.shape, h.shape
-    if width != d or not classes:
-        raise ValueError(f"head maps {width} features to {classes} classes, but h has {d} features")
-    dtype = working_dtype(h)
-    rows, U, weight = h.reshape(-1, d).to(dtype), U.to(dtype), head.weight.to(dtype)
-    bias = None if head.bias is None else head.bias.to(dtype)
-    with without_autocast(h):
-        if samples == 1:
-            logits = F.linear(edit(rows, U, U, center, None, None, *steering), weight, bias)
-            pooled = pool(logits[None], rule) if rule == "probs" else logits
-        else:
-            coordinates = (rows if center is None else rows - center.to(dtype)) @ U
-            logits, directions = F.linear(rows, weight, bias), F.linear(U.T, weight)
-            pooled = smooth(logits, coordinates, directions, *steering, samples, rule)
-    return pooled.to(h.dtype).reshape(*leading, classes)
 
 
 def _through_callable(

@@ -10,10 +10,10 @@ expression without noise if `edit_all`.
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastforget.ops import aggregate
@@ -24,7 +24,17 @@ from fastforget.ops.noise import normals
 from fastforget.ops.operator import Operator, pull_back, working_dtype
 
 MAX_SAMPLES = 2**20
-_DRAWS_IN_BACKWARD = 8
+
+
+class Plan(NamedTuple):
+    """The last arguments of the operator."""
+
+    gain: float
+    threshold: float
+    edit_all: bool
+    noise: float
+    samples: int
+    rule: str
 
 
 def reference(
@@ -38,7 +48,6 @@ def reference(
     noise: float,
     samples: int,
     rule: str,
-    first_draw: int = 0,
 ) -> Tensor:
     dtype = working_dtype(logits)
     coordinates = coordinates.to(dtype)
@@ -47,27 +56,9 @@ def reference(
     if not edit_all:
         weights = torch.where(gated, weights, 0)
     if noise and seed is not None:
-        draws = range(first_draw, first_draw + samples)
-        z = normals(seed, draws, coordinates.shape[0], coordinates.shape[1], dtype)
+        z = normals(seed, range(samples), coordinates.shape[0], coordinates.shape[1], dtype)
         weights = weights + noise * gated * z
     return aggregate.reference(logits + weights @ directions.to(dtype), rule).to(logits.dtype)
-
-
-def backward(grad: Tensor, arguments: Sequence[Any], needed: Sequence[bool]) -> list[Tensor | None]:
-    """The reference's gradient, a few draws at a time, so that all of them never exist at once."""
-    *start, noise, samples, rule = arguments
-    if not noise or samples <= _DRAWS_IN_BACKWARD:
-        return pull_back(reference, arguments, needed)[1](grad)
-    pooled = smooth(*arguments)
-    totals: list[Any] = [0 if n else None for n in needed]
-    for first in range(0, samples, _DRAWS_IN_BACKWARD):
-        count = min(_DRAWS_IN_BACKWARD, samples - first)
-        body = partial(reference, first_draw=first)
-        part, gradients = pull_back(body, (*start, noise, count, rule), needed)
-        share = count / samples * (1 if rule == "logits" else (part - pooled).exp().nan_to_num(0.0))
-        found = gradients(grad * share)
-        totals = [None if t is None else t + g for t, g in zip(totals, found, strict=True)]
-    return totals
 
 
 def check(logits: Tensor, coordinates: Tensor, directions: Tensor, *rest: Any) -> None:
@@ -82,12 +73,60 @@ def check(logits: Tensor, coordinates: Tensor, directions: Tensor, *rest: Any) -
     check_choice("aggregate", rule, aggregate.RULES)
 
 
+def backward_reference(grad: Tensor, *rest: Any) -> Tensor:
+    """The gradient of the logits, and below it that of the directions, if the last flag is set."""
+    *arguments, of_directions = rest
+    arguments[:3] = [x.to(working_dtype(grad)) for x in arguments[:3]]
+    needed = [True, False, of_directions] + [False] * (len(arguments) - 3)
+    with torch.no_grad():
+        found = pull_back(reference, arguments, needed)[1](grad.to(working_dtype(grad)))
+    return torch.cat([x for x in found if x is not None])
+
+
+def _allocate_gradients(grad: Tensor, _: Tensor, coordinates: Tensor, *rest: Any) -> Tensor:
+    rows, rank = coordinates.shape
+    return grad.new_empty(
+        rows + (rank if rest[-1] else 0), grad.shape[1], dtype=working_dtype(grad)
+    )
+
+
+def _check_backward(grad: Tensor, logits: Tensor, *rest: Any) -> None:
+    check(logits, *rest[:-1])
+    check_shape("grad", grad, logits, logits.shape)
+
+
+def backward(grad: Tensor, arguments: Sequence[Any], needed: Sequence[bool]) -> list[Tensor | None]:
+    _, coordinates, directions, _, gain, threshold, edit_all, *_ = arguments
+    found: list[Tensor | None] = [None] * len(arguments)
+    if not (rows := grad.shape[0]):
+        found[:3] = map(torch.zeros_like, arguments[:3])
+        return found
+    both = smooth_backward(grad, *arguments, needed[2])
+    found[0], found[2] = (both[:rows], both[rows:]) if needed[2] else (both, None)
+    if needed[1]:
+        found[1] = moved = F.linear(both[:rows], directions.to(both.dtype)).mul_(gain)
+        if threshold > 0 and not edit_all:
+            moved.masked_fill_(coordinates[:, :1].abs() < threshold, 0)
+    return found
+
+
+_ARGUMENTS = (
+    "Tensor logits, Tensor coordinates, Tensor directions, Tensor? seed, float gain,"
+    " float threshold, bool edit_all, float noise, int samples, str rule"
+)
 smooth = Operator(
-    "smooth(Tensor logits, Tensor coordinates, Tensor directions, Tensor? seed, float gain,"
-    " float threshold, bool edit_all, float noise, int samples, str rule) -> Tensor",
+    f"smooth({_ARGUMENTS}) -> Tensor",
     reference=reference,
     cpu=native.smooth_logits,
-    allocate=torch.empty_like,
     check=check,
     backward=backward,
+    ranked=1,
+)
+smooth_backward = Operator(
+    f"smooth_backward(Tensor grad, {_ARGUMENTS}, bool of_directions) -> Tensor",
+    reference=backward_reference,
+    cpu=native.smooth_backward,
+    allocate=_allocate_gradients,
+    check=_check_backward,
+    ranked=2,
 )

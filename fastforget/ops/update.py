@@ -67,12 +67,9 @@ def masked_step(
                 chosen: list[Any] = mask.unpack()
                 for i in active:
                     reference(params[i], grads[i], chosen[i], step, *(state[i] for state in states))
+    stepped = zip(params, grads, mask.shapes, strict=True)
     torch.autograd.graph.increment_version(
-        [
-            p
-            for p, g, s in zip(params, grads, mask.shapes, strict=True)
-            if g is not None and s is not None
-        ]
+        [p for p, g, s in stepped if not (g is None or s is None)]
     )
 
 
@@ -89,7 +86,7 @@ def _as_they_lie(
 ) -> bool:
     """The extension checks everything before it writes, far faster than Python can."""
     try:
-        if any(x is not None and x.is_neg() for x in (*params, *grads)):
+        if any(map(Tensor.is_neg, [*params, *[g for g in grads if g is not None]])):
             return False
         tensors, shapes = [params, grads, *states], list(mask.shapes)
         if any(mask.orders):

@@ -60,7 +60,7 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
   FF_KERNELS.edit({out.view, h.view, a.view, b.view, vector.view, vector.view, View(), steering});
   out.print("edit");
   Array weight(classes, d, type), bias(1, classes), logits(rows, classes, type),
-      stacked(19 * rows, classes, type);
+      stacked(19 * rows, classes, type), given(rows, classes, type), grad(rows, classes, type);
   for (const Pooling pooling : {Pooling::probs, Pooling::lse, Pooling::logits}) {
     FF_KERNELS.smooth_head({{logits.view, steering, 37, pooling},
                             h.view,
@@ -69,6 +69,13 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
                             weight.view,
                             bias.view});
     logits.print("smooth");
+    Array coordinates(rows, rank), directions(rank, classes), spread(rows, classes),
+        sums(rank, classes);
+    FF_KERNELS.smooth_backward(
+        {{{spread.view, steering, 21, pooling}, given.view, coordinates.view, directions.view},
+         grad.view,
+         sums.view});
+    spread.print("smooth_backward"), sums.print("smooth_backward");
     FF_KERNELS.aggregate({logits.view, stacked.view, pooling});
     logits.print("aggregate");
   }

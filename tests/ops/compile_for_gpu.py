@@ -45,17 +45,29 @@ def resources(kernel, capability):
 def launch_all():
     seed = torch.tensor([0])
     for dtype, d, rank, extras in [
-        (torch.float32, 512, 4, False),
+        (torch.float32, 2048, 8, False),
+        (torch.bfloat16, 512, 2, True),
+        (torch.float32, 768, 16, False),
         (torch.bfloat16, 4096, 32, True),
-        (torch.float16, 333, 64, True),
+        (torch.float16, 333, 64, False),
     ]:
-        h, A = torch.empty(64, d, dtype=dtype), torch.empty(d, rank)
+        h, A = torch.empty(64, d, dtype=dtype), torch.empty(d, rank, dtype=dtype)
         vector = torch.empty(d) if extras else None
-        gpu.edit(h, h, A, A, vector, vector, vector, seed, -1.0, 0.5, False, float(extras))
-    for classes, rank, rule in [(10, 4, "logits"), (1024, 32, "probs"), (20_000, 64, "lse")]:
-        logits = torch.empty(64, classes)
-        operands = (torch.empty(64, rank), torch.empty(rank, classes), seed)
-        gpu.smooth(logits, logits, *operands, -0.9, 0.5, False, 0.1, 64, rule)
+        noise = float(extras and rank > 8)
+        gpu.edit(h, h, A, A, vector, vector, vector, seed, -1.0, 0.5, False, noise)
+    for dtype, rows, classes, rank, rule in [
+        (torch.float32, 64, 10, 4, "logits"),
+        (torch.float32, 10_000, 10, 4, "probs"),
+        (torch.bfloat16, 10_000, 1024, 32, "probs"),
+        (torch.float32, 64, 20_000, 64, "lse"),
+    ]:
+        h, weight, U = (
+            torch.empty(s, dtype=dtype) for s in [(rows, 512), (classes, 512), (512, rank)]
+        )
+        products = gpu.products(h, weight, None, U, None)
+        arguments = (*products, seed, -0.9, 0.5, False, 0.1, 64, rule)
+        gpu.smooth_backward(torch.empty(rows + rank, classes), products[0], *arguments, True)
+        gpu.smooth(products[0], *arguments)
     for dtype, classes in [(torch.float32, 10), (torch.bfloat16, 1024), (torch.float32, 20_000)]:
         logits, saved = torch.empty(64, classes, dtype=dtype), torch.empty(67)
         gpu.confusion_forward(saved, logits, torch.empty(64, dtype=torch.int64))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastforget.ops.native import native
-from fastforget.ops.operator import HAS_TRITON
+from fastforget.ops.operator import HAS_TRITON, gpu_kernels
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -19,14 +19,12 @@ class Backend:
     def device(self):
         return DEVICES[-1] if self.name == "triton" else "cpu"
 
-    def run(self, operator, *arguments):
+    def run(self, operator, *arguments, out=None):
+        out = operator.allocate(*arguments).fill_(torch.nan) if out is None else out
         if self.name != "triton" or self.device == "cuda":
-            return operator(*arguments).cpu()
-        from fastforget.ops import gpu
-
-        out = operator.allocate(arguments[0])
+            return operator.fill(out, *arguments).cpu()
         if out.numel():
-            getattr(gpu, operator.name)(out, *arguments)
+            getattr(gpu_kernels(), operator.name)(out, *arguments)
         return out
 
 

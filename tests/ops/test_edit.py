@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastforget.ops.edit import edit, reference
+from fastforget.ops.edit import edit, operator, reference
 from tests.ops import strategies as some
 from tests.ops.strategies import assert_matches, in_float64
 
@@ -25,16 +25,42 @@ def test_matches_reference(backend, data):
         data.draw(st.booleans()),
         data.draw(st.sampled_from([0.0, 0.7])),
     )
-    found = backend.run(edit, *arguments)
+    found = backend.run(operator, *arguments)
     assert found.dtype == dtype
     assert_matches(found, reference(*in_float64(arguments)))
 
 
+@given(data=st.data())
+def test_a_replay_of_the_flags_gives_the_gradient(backend, data):
+    d, rank, dtype = data.draw(st.tuples(some.widths, some.ranks, some.dtypes))
+    rows = some.tensors([*data.draw(some.leading_shapes), d], dtype, backend.device)
+    matrices = some.tensors([d, rank], dtype, backend.device, scale=d**-0.5)
+    h, grad, A, B = data.draw(st.tuples(rows, rows, matrices, matrices))
+    rest = (None, None, None, None, -0.7, 0.61, False, 0.0)
+    flags = h.new_full(h.shape[:-1], 7, dtype=torch.uint8)
+    backend.run(operator, h, A, B, *rest, flags, False)
+    found = backend.run(operator, grad, B, A, *rest, flags, True)
+    exact = in_float64([h, A, B, grad])
+    forward = reference(exact[0].requires_grad_(), *exact[1:3], *rest)
+    assert_matches(found, torch.autograd.grad(forward, exact[0], exact[3])[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "d", "rank"), [(21, 600, 11), (5, 1100, 3), (2100, 2100, 1)])
+def test_wide_rows_in_place(backend, rows, d, rank, dtype):
+    rows = rows if backend.device == "cuda" else rows % 100 + 7  # the interpreter is slow
+    h, A, B = (torch.randn(s, device=backend.device) for s in [(rows, d), *[(d, rank)] * 2])
+    h, vectors = h.to(dtype), torch.randn(3, d, device=backend.device) / d**0.5
+    arguments = (h, (A / d**0.5).to(dtype), B.to(dtype), *vectors, None, -1.0, 0.1, False, 0.0)
+    exact = reference(*in_float64(arguments))
+    assert_matches(backend.run(operator, *arguments, out=h), exact)
+
+
 @pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16)])
-def test_high_ranks_on_few_rows(backend, rows, rank):
-    h, A, B = (torch.randn(s, device=backend.device) for s in [(rows, 141), *[(141, rank)] * 2])
+def test_high_ranks_on_few_rows(list_device, rows, rank):
+    h, A, B = (torch.randn(s, device=list_device) for s in [(rows, 141), *[(141, rank)] * 2])
     arguments = (h, A / 12, B / 12, None, None, None, None, -1.0, 0.01, False, 0.0)
-    assert_matches(backend.run(edit, *arguments), reference(*in_float64(arguments)))
+    assert_matches(edit(*arguments), reference(*in_float64(arguments)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -63,7 +89,7 @@ def test_offsets_past_two_to_the_31(backend):
     h = memory.as_strided((3, 40), (2**30 + 4, 1)).normal_()
     A = torch.randn(40, 2, device=backend.device) / 6
     arguments = (h, A, A, None, None, None, None, -1.0, 0.0, False, 0.0)
-    assert_matches(backend.run(edit, *arguments), reference(*in_float64(arguments)))
+    assert_matches(backend.run(operator, *arguments), reference(*in_float64(arguments)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -72,7 +98,7 @@ def test_opcheck(device, dtype):
     A, B = (torch.randn(9, 3, device=device, requires_grad=True) for _ in range(2))
     vectors = [torch.randn(9, device=device, requires_grad=True) for _ in range(3)]
     seed = torch.tensor([5], device=device)
-    torch.library.opcheck(edit.overload, (h, A, B, *vectors, seed, 0.5, 0.1, False, 0.3))
+    torch.library.opcheck(operator.overload, (h, A, B, *vectors, seed, 0.5, 0.1, False, 0.3))
 
 
 def test_the_registered_operator_checks_its_arguments():

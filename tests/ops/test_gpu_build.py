@@ -20,9 +20,8 @@ def test_triton_kernels_compile_without_spills(capability):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     reports = json.loads(done.stdout)
-    assert {report["kernel"] for report in reports} == {
-        f"{name}_kernel" for name in ("edit", "pool", "errors", "loss", "gradient")
-    }
+    streaming = {"thin", "sweeping", "products", "tiled", "aggregate", "errors", "gradient"}
+    names = [report["kernel"].removesuffix("_kernel") for report in reports]
+    assert set(names) == streaming | {"narrow", "spread", "loss"}
     assert [r for r in reports if r["spilled"] or r["shared"] > SHARED_MEMORY] == []
-    vectorised = {report["kernel"] for report in reports if report["vector_loads"]}
-    assert vectorised >= {"edit_kernel", "pool_kernel", "errors_kernel", "gradient_kernel"}
+    assert {name for name, r in zip(names, reports, strict=True) if r["vector_loads"]} >= streaming

@@ -70,7 +70,7 @@ def test_top_share_is_exact_when_a_sample_misleads(list_device, kind):
         grad[::5], grad[1::1000], grad[2::1000], grad[3::7] = -0.0, torch.inf, torch.nan, 1e-42
     else:
         grad = grad.sort().values if kind == "sorted" else grad * 0 + 1
-    for grads in ([grad], [1 / (grad + 2)], list(grad.split(3001))):
+    for grads in ([grad], [1 / (grad + 2)], list(grad.split(1001))):
         for keep in (1e-5, 0.5, 0.9):
             expected = masks.reference(grads, None, "top", 0, 0, round(keep * len(grad)))
             assert torch.equal(ff.saliency_mask(grads, "top", keep=keep).bits, masks.pack(expected))

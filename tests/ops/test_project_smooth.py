@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fastforget as ff
-from fastforget.ops import aggregate, noise
+from fastforget.ops import aggregate, noise, smooth
 from tests.ops import strategies as some
 from tests.ops.strategies import assert_matches
 
@@ -123,6 +123,41 @@ def test_gradients(device, kind):
         grads.append(torch.autograd.grad(call(*inputs).square().sum(), leaves))
     torch.testing.assert_close(*grads, check_dtype=False, rtol=1e-4, atol=1e-4)
     assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("classes", [None, 7])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"tau": 0.7}, {"alpha": 0.5, "tau": 0.7}, {"alpha": 0.5, "tau": 0.7, "project": "all"}],
+)
+def test_fused_gradients_under_a_fixed_basis(device, dtype, classes, settings):
+    x, center = (torch.randn(shape, device=device).to(dtype) for shape in [(3, 11, 20), (20,)])
+    U, linear = basis(20, 3, device), classes and nn.Linear(20, classes).to(device, dtype)
+
+    def derivatives(dtype):
+        h, head = x.to(dtype).clone().requires_grad_(), linear and linear.to(dtype)
+        leaves = [h, *(head.parameters() if head else ())]
+        y = ff.project_smooth(h, U, head, center=center, generator=seeded(), **settings)
+        grad = torch.linspace(-1, 1, y.numel(), device=device).view_as(y).to(x.dtype).to(dtype)
+        first = torch.autograd.grad(y, leaves, grad, retain_graph=True)
+        (again,) = torch.autograd.grad(y.square().sum(), h, create_graph=True)
+        return *first, *torch.autograd.grad(again.square().sum(), h)
+
+    for found, exact in zip(derivatives(dtype), derivatives(torch.float64), strict=True):
+        assert found.dtype == dtype
+        assert (found - exact).norm() <= max(1e-5, 2 * torch.finfo(dtype).eps) * exact.norm()
+
+
+def test_gradients_do_not_depend_on_the_threads():
+    h, U, head = torch.randn(700, 40, requires_grad=True), basis(40, 5), nn.Linear(40, 33)
+    arguments = [x.detach() for x in (head(h), head(h), h @ U, (head.weight @ U).T)]
+    settings = (torch.tensor([1]), -0.5, 0.3, False, 0.5, 9, "probs", True)
+    found = []
+    for threads in (3, torch.get_num_threads()):
+        torch.set_num_threads(threads)
+        found.append(smooth.smooth_backward(*arguments, *settings))
+    assert torch.equal(*found)
 
 
 @pytest.mark.parametrize("alpha", [1.0, 0.5])

@@ -1,32 +1,107 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastforget.ops import aggregate, noise, smooth
+from fastforget.ops import aggregate, linear_head, noise, smooth
+from fastforget.ops.operator import HAS_TRITON, gpu_kernels
 from tests.ops import strategies as some
+from tests.ops.conftest import DEVICES, Backend
 from tests.ops.strategies import assert_matches, in_float64
 
 sample_counts = st.sampled_from([1, 2, 7, 16, 37])
 scales = st.sampled_from([1.0, 200.0])  # at 200, probabilities underflow float32
 
 
+@st.composite
+def smoothings(draw, device, least_rows=0):
+    rows, classes, rank = draw(st.tuples(st.integers(least_rows, 5), some.widths, some.ranks))
+    on = {"dtype": draw(some.dtypes), "device": device}
+    return (
+        draw(some.tensors([rows, classes], scale=draw(scales), **on)),
+        draw(some.tensors([rows, rank], **on)),
+        draw(some.tensors([rank, classes], scale=rank**-0.5, **on)),
+        torch.tensor([draw(some.seeds)], device=device),
+        -0.8,
+        draw(st.sampled_from([0.0, 0.61])),
+        draw(st.booleans()),
+        draw(st.sampled_from([0.0, 0.7, 30.0])),
+        *draw(st.tuples(sample_counts, some.rules)),
+    )
+
+
 @given(data=st.data())
 def test_smooth_matches_reference(backend, data):
-    rows, classes, rank = data.draw(st.tuples(st.integers(0, 5), some.widths, some.ranks))
-    on = {"dtype": data.draw(some.dtypes), "device": backend.device}
-    arguments = (
-        data.draw(some.tensors([rows, classes], scale=data.draw(scales), **on)),
-        data.draw(some.tensors([rows, rank], **on)),
-        data.draw(some.tensors([rank, classes], scale=rank**-0.5, **on)),
-        torch.tensor([data.draw(some.seeds)], device=backend.device),
-        -0.8,
-        data.draw(st.sampled_from([0.0, 0.61])),
-        data.draw(st.booleans()),
-        data.draw(st.sampled_from([0.0, 0.7, 30.0])),
-        *data.draw(st.tuples(sample_counts, some.rules)),
-    )
+    arguments = data.draw(smoothings(backend.device))
     assert_matches(backend.run(smooth.smooth, *arguments), smooth.reference(*in_float64(arguments)))
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+@given(data=st.data())
+def test_the_kernel_for_many_narrow_rows_matches_reference(data):
+    from fastforget.ops.gpu import smoothing
+
+    *tensors, seed, gain, threshold, edit_all, _, _, _ = data.draw(smoothings(DEVICES[-1], 1))
+    classes, rank = data.draw(st.tuples(st.integers(1, 16), st.integers(1, 8)))
+    tensors = (tensors[0][:, :classes], tensors[1][:, :rank], tensors[2][:rank, :classes])
+    settings = data.draw(st.tuples(st.sampled_from([0.7, 30.0]), st.sampled_from([2, 7])))
+    rule = data.draw(st.sampled_from(["probs", "lse"]))
+    arguments = (*tensors, seed, gain, threshold, edit_all, *settings, rule)
+    with mock.patch.multiple(
+        smoothing, MANY_ROWS=1, _plan=smoothing._plan.__wrapped__, _tiled=None
+    ):
+        found = Backend("triton").run(smooth.smooth, *arguments)
+    assert_matches(found, smooth.reference(*in_float64(arguments)))
+
+
+def assert_gradients_match(backend, grad, arguments, of_directions=True):
+    found = backend.run(smooth.smooth_backward, grad, *arguments, of_directions)
+    exact = smooth.backward_reference(*in_float64([grad, *arguments]), of_directions)
+    # A draw's share is an exp of its logits, whose rounding in float32 grows with their size.
+    largest = arguments[0].float().nan_to_num(neginf=0).abs().max().item() + 4 * arguments[7]
+    error = 1e-6 * max(4, largest) * max(1, exact.abs().max().item(), grad.abs().max().item())
+    torch.testing.assert_close(found.double(), exact, rtol=0, atol=error)
+
+
+@given(data=st.data())
+def test_backward_matches_reference(backend, data):
+    arguments = data.draw(smoothings(backend.device, least_rows=1))
+    grad = data.draw(some.tensors(arguments[0].shape, arguments[0].dtype, backend.device))
+    assert_gradients_match(backend, grad, arguments, data.draw(st.booleans()))
+
+
+@pytest.mark.parametrize("rule", aggregate.RULES)
+@pytest.mark.parametrize(
+    ("rows", "classes", "samples"), [(2, 700, 130), (1, 2100, 1), (70, 3, 4), (40, 20, 70)]
+)
+def test_more_than_a_tile_with_a_masked_class(backend, rows, classes, samples, rule):
+    shapes = [(rows, classes), (rows, 5), (5, classes), (rows, classes)]
+    *tensors, grad = (torch.randn(shape, device=backend.device) for shape in shapes)
+    tensors[0][:, 1], tensors[1][0, 0] = -torch.inf, 1
+    seed = torch.tensor([3], device=backend.device)
+    arguments = (*tensors, seed, -0.6, 0.5, False, 0.9, samples, rule)
+    assert_matches(backend.run(smooth.smooth, *arguments), smooth.reference(*in_float64(arguments)))
+    grad[:, 1] = 0
+    assert_gradients_match(backend, grad, arguments)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+@given(data=st.data())
+def test_the_triton_products_match_reference(data):
+    rows, d, classes, rank = data.draw(
+        st.tuples(st.integers(1, 70), some.widths, some.widths, some.ranks)
+    )
+
+    def draw(*shape):
+        return data.draw(some.tensors(shape, data.draw(some.dtypes), DEVICES[-1], d**-0.25))
+
+    bias, center = (draw(size) if data.draw(st.booleans()) else None for size in (classes, d))
+    arguments = (draw(rows, d), draw(classes, d), bias, draw(d, rank), center)
+    exact = linear_head.products(*in_float64(arguments))
+    for found, wanted in zip(gpu_kernels().products(*arguments), exact, strict=True):
+        assert_matches(found, wanted)
 
 
 @given(data=st.data())
@@ -42,8 +117,9 @@ def test_aggregate_matches_reference(backend, data):
 
 
 @pytest.mark.parametrize("rule", aggregate.RULES)
-def test_masked_classes_and_nan_stay_in_their_rows(backend, rule):
-    stacked = torch.randn(5, 3, 11, device=backend.device)
+@pytest.mark.parametrize("classes", [11, 4200])
+def test_masked_classes_and_nan_stay_in_their_rows(backend, rule, classes):
+    stacked = torch.randn(5, 3, classes, device=backend.device)
     stacked[:, 0, 4] = -torch.inf
     stacked[2, 1, 6] = torch.nan
     found = backend.run(aggregate.aggregate, stacked, rule)
@@ -51,7 +127,7 @@ def test_masked_classes_and_nan_stay_in_their_rows(backend, rule):
 
 
 @pytest.mark.parametrize("rule", aggregate.RULES)
-def test_backward_in_chunks_equals_the_reference_gradient(device, rule):
+def test_autograd_gives_the_reference_gradient(device, rule):
     shapes = [(6, 5), (6, 3), (3, 5)]
     tensors = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     arguments = (*tensors, torch.tensor([3], device=device), -0.6, 0.5, False, 0.9, 21, rule)
@@ -67,6 +143,8 @@ def test_opcheck(device):
     tensors = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     settings = (torch.tensor([3], device=device), -0.6, 0.5, False, 0.9, 9, "probs")
     torch.library.opcheck(smooth.smooth.overload, (*tensors, *settings))
+    constants = [x.detach() for x in (tensors[0], *tensors)]
+    torch.library.opcheck(smooth.smooth_backward.overload, (*constants, *settings, True))
     stacked = torch.randn(4, 3, 5, device=device, requires_grad=True)
     torch.library.opcheck(aggregate.aggregate.overload, (stacked, "probs"))
 

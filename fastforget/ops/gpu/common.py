@@ -1,19 +1,14 @@
 """Device functions that several kernels use.
 
-Kernels widen to float32 straight after a load, and loop over run-time bounds with `while`:
-Triton's interpreter gets bfloat16 arithmetic wrong, and in 3.6 cannot run such a `range`.
+Kernels loop over run-time bounds with `while`: in Triton 3.6 the interpreter cannot run such a
+`range`. It also gets bfloat16 arithmetic wrong, so only `dot` ever computes in 16 bits.
 """
 
 import triton
 import triton.language as tl
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite peak, so that -inf minus it is not NaN
-MAX_RANK = 64  # the weights of a tile of rows must fit in registers
-
-
-def block_size(size: int, most: int, least: int = 16) -> int:
-    """tl.dot needs powers of two, and 16 or more along the dimension that it sums."""
-    return max(least, min(most, triton.next_power_of_2(size)))
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -22,37 +17,107 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _interleaved(
+    pointers: tl.tensor,
+    stride: tl.tensor,
+    mask: tl.tensor,
+    COUNT: tl.constexpr,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    if STEP == WIDTH:
+        found = load(pointers + FIRST * stride, mask & (FIRST < COUNT))
+    else:
+        found = tl.join(
+            _interleaved(pointers, stride, mask, COUNT, FIRST, 2 * STEP, WIDTH),
+            _interleaved(pointers, stride, mask, COUNT, FIRST + STEP, 2 * STEP, WIDTH),
+        )
+    return found
+
+
+@triton.jit
+def load_local(
+    pointers: tl.tensor,
+    stride: tl.tensor,
+    mask: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """`[..., WIDTH]`: COUNT values from each pointer, then zeros.
+
+    Joined values stay in one thread, so sums over the last dimension need no shuffles.
+    """
+    found = _interleaved(pointers, stride, mask, COUNT, 0, 1, WIDTH)
+    return tl.reshape(found, pointers.shape + (WIDTH,))  # noqa: RUF005
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    """The 11 leading bits, which TF32 holds exactly, and the rest."""
+    high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    # The default, TF32, keeps 10 bits. Three TF32 products give float32 accuracy on tensor cores.
-    return tl.dot(a, b, total, input_precision="tf32x3")
+    """total + a @ b to float32 accuracy, in the fewest tensor-core products that give it."""
+    narrow_a: tl.constexpr = a.dtype.primitive_bitwidth == 16
+    narrow_b: tl.constexpr = b.dtype.primitive_bitwidth == 16
+    x, y = a.to(tl.float32), b.to(tl.float32)
+    if narrow_a and a.dtype == b.dtype and _COMPILED:
+        total = tl.dot(a, b, total)
+    elif narrow_a:
+        high, low = _halves(y)
+        total = tl.dot(x, high, tl.dot(x, low, total, "tf32"), "tf32")
+    elif narrow_b:
+        high, low = _halves(x)
+        total = tl.dot(high, y, tl.dot(low, y, total, "tf32"), "tf32")
+    else:
+        total = tl.dot(x, y, total, "tf32x3")
+    return total
 
 
 @triton.jit
-def log_add(total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """log(exp(total) + sum(exp(tile), AXIS))"""
-    peak = tl.maximum(tl.maximum(total, tl.max(tile, AXIS)), LOWEST)
-    terms = tl.sum(tl.exp(tile - tl.expand_dims(peak, AXIS)), AXIS)
-    return tl.where(peak == float("inf"), peak, peak + tl.log(tl.exp(total - peak) + terms))
+def thin_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The same for a float32 `a` of few columns, where the passes of "tf32x3" over the result,
+    which guard long sums and infinities, would cost more than the product."""
+    a_high, a_low = _halves(a)
+    if b.dtype == tl.bfloat16 and _COMPILED:
+        for _ in tl.static_range(3):
+            part = a.to(tl.bfloat16)
+            total = tl.dot(part, b, total)
+            a -= part.to(tl.float32)
+    elif b.dtype.primitive_bitwidth == 16:
+        total = dot(a, b, total)
+    else:
+        b_high, b_low = _halves(b.to(tl.float32))
+        total = tl.dot(a_low, b_high, tl.dot(a_high, b_low, total, "tf32"), "tf32")
+        total = tl.dot(a_high, b_high, total, "tf32")
+    return total
 
 
 @triton.jit
-def _normal_pair(word0: tl.tensor, word1: tl.tensor) -> tl.tuple:
-    radius = tl.sqrt(-2.0 * tl.log(((word0 >> 9).to(tl.float32) + 0.5) / 8388608.0))
-    angle = ((word1 >> 9).to(tl.float32) + 0.5) * (6.283185307179586 / 8388608.0)
-    return radius * tl.cos(angle), radius * tl.sin(angle)
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)  # unlike tl.exp, it spends nothing on subnormals
 
 
 @triton.jit
-def normals(seed: tl.tensor, rows: tl.tensor, draws: tl.tensor, RANK: tl.constexpr) -> tl.tensor:
-    """The stream of ops/noise.py: `[n, RANK]` for n pairs of an int64 row and a draw."""
-    zeros = tl.zeros((rows.shape[0], RANK // 4), tl.uint32)
-    w0, w1, w2, w3 = tl.philox(
-        seed,
-        zeros + draws.to(tl.uint32)[:, None],
-        zeros + tl.arange(0, RANK // 4).to(tl.uint32)[None, :],
-        zeros + rows.to(tl.uint32)[:, None],
-        zeros + (rows >> 32).to(tl.uint32)[:, None],
-    )
-    n0, n1 = _normal_pair(w0, w1)
-    n2, n3 = _normal_pair(w2, w3)
-    return tl.reshape(tl.join(tl.join(n0, n2), tl.join(n1, n3)), (rows.shape[0], RANK))
+def add_exps(peak: tl.tensor, total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """Adds exp(tile) to the sum `total * exp(peak)`, which starts from (LOWEST, 0)."""
+    higher = tl.maximum(peak, tl.max(tile, AXIS))
+    terms = tl.sum(exp(tile - tl.expand_dims(higher, AXIS)), AXIS)
+    return higher, total * exp(peak - higher) + terms
+
+
+@triton.jit
+def log_of(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.where(peak == float("inf"), peak, peak + tl.log(total))
+
+
+@triton.jit
+def log_add(before: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """log(exp(before) + sum(exp(tile), AXIS))"""
+    peak = tl.maximum(before, LOWEST)
+    peak, total = add_exps(peak, exp(before - peak), tile, AXIS)
+    return log_of(peak, total)

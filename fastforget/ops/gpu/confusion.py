@@ -1,13 +1,13 @@
 """The confusion loss on a GPU. Sums have a fixed order, and nothing waits for the host."""
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastforget.ops.gpu.common import block_size, load, log_add
-
-_TILE = 2048  # logits a program holds at once
+from fastforget.ops.gpu.common import LOWEST, exp, load, log_of
+from fastforget.ops.gpu.launch import Launch, block_size, constant_where, planned
 
 
 @triton.jit
@@ -26,13 +26,24 @@ def errors_kernel(
     rows = block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = rows < row_count
     logits += rows * strides[0]
-    log_sum = tl.full((BLOCK_ROWS,), float("-inf"), tl.float32)
-    total = tl.zeros((BLOCK_ROWS,), tl.float32)
-    for start in range(0, CLASSES, BLOCK_CLASSES):
-        classes = (start + tl.arange(0, BLOCK_CLASSES).to(tl.int64))[None, :]
-        z = load(logits[:, None] + classes * strides[1], live[:, None] & (classes < CLASSES))
-        total += tl.sum(z, 1)
-        log_sum = log_add(log_sum, tl.where(classes < CLASSES, z, float("-inf")), 1)
+    # A thread takes four parts of a tile and keeps its own sums, to spare shuffles between threads.
+    width: tl.constexpr = (BLOCK_CLASSES + 3) // 4
+    totals = tl.zeros((BLOCK_ROWS, width), tl.float32)
+    peak, exps = tl.full((BLOCK_ROWS,), LOWEST, tl.float32), totals
+    for start in range(0, CLASSES, 4 * width):
+        parts, highest = (), peak[:, None]
+        for part in tl.static_range(4):
+            classes = (start + part * width + tl.arange(0, width).to(tl.int64))[None, :]
+            z = load(logits[:, None] + classes * strides[1], live[:, None] & (classes < CLASSES))
+            totals += z
+            parts += (tl.where(classes < CLASSES, z, float("-inf")),)  # type: ignore[assignment]
+            highest = tl.maximum(highest, parts[part])
+        higher = tl.max(highest, 1)
+        exps *= exp(peak - higher)[:, None]
+        for part in tl.static_range(4):
+            exps += exp(parts[part] - higher[:, None])
+        peak = higher
+    log_sum, total = log_of(peak, tl.sum(exps, 1)), tl.sum(totals, 1)
     label = tl.load(labels + rows, live, other=0)
     valid = (label >= 0) & (label < CLASSES)
     own = tl.where(valid, load(logits + label * strides[1], live & valid), float("nan"))
@@ -82,34 +93,43 @@ def gradient_kernel(
     for start in range(0, CLASSES, BLOCK_CLASSES):
         classes = (start + tl.arange(0, BLOCK_CLASSES).to(tl.int64))[None, :]
         inside = live & (classes < CLASSES)
-        p = tl.exp(load(logits + rows * strides[0] + classes * strides[1], inside) - log_sum)
+        p = exp(load(logits + rows * strides[0] + classes * strides[1], inside) - log_sum)
         gradient = (right + wrong) * p - tl.where(classes == label, right, wrong / (CLASSES - 1))
         tl.store(out + rows * out_strides[0] + classes * out_strides[1], gradient, inside)
 
 
-def _tiling(logits: Tensor) -> tuple[int, dict[str, int]]:
-    rows, classes = logits.shape
-    across = block_size(classes, _TILE, least=2)
-    down = min(256, _TILE // across)
-    return triton.cdiv(rows, down), {
-        "CLASSES": classes,
-        "BLOCK_ROWS": down,
-        "BLOCK_CLASSES": across,
-    }
+@planned
+def _over_rows(rows: int, classes: int, strides: Any, out_strides: Any = None) -> Launch:
+    """The forward kernel, or with `out_strides` the backward one."""
+    tile = 2048 if out_strides else 4096  # logits a program holds at once
+    across = block_size(classes, tile, least=2)
+    down = min(256, tile // across)
+    return Launch(
+        gradient_kernel if out_strides else errors_kernel,
+        (triton.cdiv(rows, down),),
+        row_count=rows,
+        strides=constant_where(strides, classes),
+        out_strides=constant_where(out_strides or (), classes),
+        CLASSES=classes,
+        BLOCK_ROWS=down,
+        BLOCK_CLASSES=across,
+    )
+
+
+@planned
+def _over_blocks(blocks: int) -> Launch:
+    return Launch(loss_kernel, (1,), 16, blocks=blocks, BLOCK=block_size(blocks, 8192, least=512))
 
 
 def confusion_forward(saved: Tensor, logits: Tensor, labels: Tensor) -> None:
-    blocks, tile = _tiling(logits)
-    partial = logits.new_empty(blocks, 2, dtype=torch.float32)
-    errors_kernel[(blocks,)](
-        saved, partial, logits, labels.contiguous(), len(logits), logits.stride(), **tile
-    )
-    loss_kernel[(1,)](saved, partial, blocks, BLOCK=1024)
+    errors = _over_rows(*logits.shape, logits.stride())
+    partial = saved.new_empty(2 * errors.grid[0])
+    errors((saved, partial, logits, labels.contiguous()))
+    _over_blocks(errors.grid[0])((saved, partial))
 
 
 def confusion_backward(
     out: Tensor, logits: Tensor, labels: Tensor, saved: Tensor, grad: Tensor
 ) -> None:
-    blocks, tile = _tiling(logits)
-    tensors = (out, logits, labels.contiguous(), saved.contiguous(), grad)
-    gradient_kernel[(blocks,)](*tensors, len(logits), logits.stride(), out.stride(), **tile)
+    launch = _over_rows(*logits.shape, logits.stride(), out.stride())
+    launch((out, logits, labels.contiguous(), saved.contiguous(), grad))

@@ -1,79 +1,83 @@
-"""The edit operator on a GPU. A program sweeps its rows twice, the second time from cache."""
+"""Chooses and starts a kernel for the edit operator. The tiles were tuned on an H100."""
+
+from typing import Any
 
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from fastforget.ops.edit import reference
-from fastforget.ops.gpu.common import MAX_RANK, block_size, dot, load, normals
+from fastforget.ops.gpu.edit_kernels import sweeping_kernel, thin_kernel
+from fastforget.ops.gpu.launch import Launch, block_size, constant_where, dense, planned
 
 
-@triton.jit
-def edit_kernel(
-    out: tl.tensor,
-    h: tl.tensor,
-    A: tl.tensor,
-    B: tl.tensor,
-    center: tl.tensor,
-    shift: tl.tensor,
-    gate: tl.tensor,
-    seed: tl.tensor,
-    gain: tl.tensor,
-    threshold: tl.tensor,
-    noise: tl.tensor,
-    row_count: tl.tensor,
-    inner_count: tl.tensor,
-    h_strides: tl.tuple,
-    out_strides: tl.tuple,
-    a_strides: tl.tuple,
-    b_strides: tl.tuple,
-    D: tl.constexpr,
-    RANK: tl.constexpr,
-    EDIT_ALL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
-) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    outer, inner = (rows // inner_count)[:, None], (rows % inner_count)[:, None]
-    h += outer * h_strides[0] + inner * h_strides[1]
-    out += outer * out_strides[0] + inner * out_strides[1]
-    live = (rows < row_count)[:, None]
-    ranks = tl.arange(0, BLOCK_RANK).to(tl.int64)
+def _thin_tiles(rows: int, d: int, rank: int, held: int) -> dict[str, int] | None:
+    """None unless a program has registers for `held` values of each column."""
+    width = block_size(d, least=1)
+    for each in (16, 8):  # columns for a thread; the more, the fewer shuffles
+        warps = max(1, width // (32 * each))
+        if rank <= 8 and warps <= 16 and (held + 4) * each <= (192 if warps <= 8 else 96):
+            down = min(128, 1024 * warps // width)
+            return {
+                "share": down * min(16, 1 + rows // (1024 * down)),
+                "BLOCK_ROWS": down,
+                "BLOCK_D": width,
+                "BLOCK_RANK": block_size(rank, least=1),
+                "warps": warps,
+            }
+    return None
 
-    weights = tl.zeros((BLOCK_ROWS, BLOCK_RANK), tl.float32)
-    score = tl.zeros((BLOCK_ROWS,), tl.float32)
-    for start in range(0, D, BLOCK_D):
-        columns = start + tl.arange(0, BLOCK_D).to(tl.int64)
-        inside = columns < D
-        x = load(h + columns[None, :] * h_strides[2], live & inside[None, :])
-        if center is not None:
-            x -= load(center + columns, inside)[None, :]
-        if gate is not None:
-            score += tl.sum(x * load(gate + columns, inside)[None, :], 1)
-        offsets = columns[:, None] * a_strides[0] + ranks[None, :] * a_strides[1]
-        weights = dot(x, load(A + offsets, inside[:, None] & (ranks < RANK)[None, :]), weights)
-    if gate is None:
-        score = tl.abs(tl.sum(tl.where(ranks[None, :] == 0, weights, 0.0), 1))
-    gated = ~(score < threshold)
 
-    weights *= gain
-    if seed is not None:  # noqa: SIM102  (the outer test is made at compile time)
-        if tl.max(gated.to(tl.int32), 0) > 0:
-            z = normals(tl.load(seed), rows, rows * 0, BLOCK_RANK)
-            weights += tl.where(gated[:, None], noise * z, 0.0)
+def _sweeping_tiles(d: int, rank: int, size: int, along_rows: bool) -> dict[str, int]:
+    if rank <= 16 and d >= 512 and along_rows:
+        down, across, split, warps = 16, 512 // size, 4, 4
+    elif size == 2:
+        down, across, split, warps = 64, 64, 1, 4
+    else:
+        down, across, split, warps = 32, 64 if rank <= 32 else 32, 1, 2
+    return {
+        "BLOCK_ROWS": down,
+        "BLOCK_D": block_size(d, across),
+        "BLOCK_RANK": block_size(rank),
+        "SPLIT": split,
+        "warps": warps,
+        "stages": 3,
+    }
 
-    for start in range(0, D, BLOCK_D):
-        columns = start + tl.arange(0, BLOCK_D).to(tl.int64)
-        inside = columns < D
-        x = load(h + columns[None, :] * h_strides[2], live & inside[None, :])
-        offsets = columns[None, :] * b_strides[0] + ranks[:, None] * b_strides[1]
-        edited = dot(weights, load(B + offsets, inside[None, :] & (ranks < RANK)[:, None]), x)
-        if shift is not None:
-            edited += load(shift + columns, inside)[None, :]
-        if not EDIT_ALL:
-            edited = tl.where(gated[:, None], edited, x)
-        tl.store(out + columns[None, :] * out_strides[2], edited, live & inside[None, :])
+
+@planned
+def _plan(
+    shape: tuple[int, ...],
+    strides: tuple[tuple[int, ...], ...],
+    rank: int,
+    size: int,
+    symmetric: bool,
+    vectors: int,
+    noisy: bool,
+    edit_all: bool,
+    replay: bool,
+) -> Launch:
+    *outer, inner, d = shape
+    rows = inner * outer[0] if outer else inner
+    flat = not outer or all(own[0] == inner * own[1] for own in strides[:2])
+    along_rows = strides[0][-1] == strides[1][-1] == 1
+    held = block_size(rank, least=1) * (2 - symmetric) + vectors
+    # In the thin kernel every thread of a row would make the row's noise again.
+    thin = _thin_tiles(rows, d, rank, held) if along_rows and not noisy else None
+    tiles: dict[str, Any] = thin or _sweeping_tiles(d, rank, size, along_rows)
+    return Launch(
+        thin_kernel if thin else sweeping_kernel,
+        (triton.cdiv(rows, tiles.get("share", tiles["BLOCK_ROWS"])),),
+        row_count=rows,
+        inner_count=None if flat else inner,
+        h_strides=constant_where((0, *strides[0])[-3:], d),
+        out_strides=constant_where((0, *strides[1])[-3:], d),
+        a_strides=constant_where(strides[2], d, rank),
+        b_strides=constant_where(strides[3], d, rank),
+        D=d,
+        RANK=rank,
+        EDIT_ALL=edit_all,
+        REPLAY=replay,
+        **tiles,
+    )
 
 
 def edit(
@@ -89,29 +93,20 @@ def edit(
     threshold: float,
     edit_all: bool,
     noise: float,
+    flags: Tensor | None = None,
+    replay: bool = False,
 ) -> None:
-    d, rank = A.shape
-    if rank > MAX_RANK:
-        out.copy_(reference(h, A, B, center, shift, gate, seed, gain, threshold, edit_all, noise))
-        return
-    # Two leading dimensions describe channels-first maps and repeated rows without a copy.
-    shape = (h.shape[0] if h.dim() > 2 else 1, -1, d)
-    source, target = h.reshape(shape), out.reshape(shape)
-    rows = h.numel() // d
-    block_rank = block_size(rank, MAX_RANK)
-    block_rows = 32 if block_rank <= 32 else 16
-    edit_kernel[(triton.cdiv(rows, block_rows),)](
-        *(target, source, A, B),
-        *(None if vector is None else vector.contiguous() for vector in (center, shift, gate)),
-        *(seed if noise else None, float(gain), float(threshold), float(noise)),
-        *(rows, source.shape[1], source.stride(), target.stride(), A.stride(), B.stride()),
-        D=d,
-        RANK=rank,
-        EDIT_ALL=edit_all,
-        BLOCK_ROWS=block_rows,
-        BLOCK_D=block_size(d, 64 if block_rank <= 32 else 32),
-        BLOCK_RANK=block_rank,
-        num_stages=2,
-    )
-    if target.data_ptr() != out.data_ptr():
+    source, target = h, out
+    if h.dim() != 2:
+        # Two leading dimensions describe channels-first maps and repeated rows without a copy.
+        shape = (h.shape[0] if h.dim() > 2 else 1, -1, h.shape[-1])
+        source, target = h.reshape(shape), out.reshape(shape)
+    strides = (source.stride(), target.stride(), A.stride(), B.stride())
+    vectors = (dense(center), dense(shift), dense(gate))
+    given = 3 - (center is None) - (shift is None) - (gate is None)
+    kind = (max(h.element_size(), A.element_size()), A is B, given, noise != 0, edit_all, replay)
+    launch = _plan(source.shape, strides, A.shape[1], *kind)
+    operands = (A, None if A is B else B, *vectors, seed if noise else None, flags)
+    launch((target, source, *operands), gain, threshold, noise)
+    if target is not out and target.data_ptr() != out.data_ptr():
         out.copy_(target.reshape(out.shape))

@@ -1,5 +1,5 @@
 // Enough of CUDA to run the kernels' logic on a CPU. Each thread of a block is a coroutine that
-// yields at barriers and ballots. It shows wrong indices and missing barriers, but not speed.
+// yields at barriers. It shows wrong indices and missing barriers, but not speed.
 #pragma once
 
 #include <ucontext.h>
@@ -35,8 +35,8 @@ inline struct Index {
   unsigned x;
 } threadIdx, blockIdx;
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
-inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
-inline float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); }
+inline int32_t __float_as_int(float x) { return __builtin_bit_cast(int32_t, x); }
+inline float __int_as_float(int32_t x) { return __builtin_bit_cast(float, x); }
 template <class T>
 void atomicAdd(T* to, T value) {
   *to += value;
@@ -44,28 +44,15 @@ void atomicAdd(T* to, T value) {
 
 namespace emulation {
 
-struct Barrier {
-  unsigned arrived = 0, passed = 0;
-  uint32_t votes = 0, result = 0;
-};
-
-inline ucontext_t scheduler, threads[256];
-inline char stacks[256][1 << 15];
-inline Barrier block, warps[8];
-inline unsigned block_size;
-inline bool finished[256];
+constexpr unsigned kThreads = 256;
+inline ucontext_t scheduler, threads[kThreads];
+inline char stacks[kThreads][1 << 15];
+inline unsigned arrived, passed;
+inline bool finished[kThreads];
 inline std::function<void()> body;
 
-inline uint32_t wait(Barrier& barrier, unsigned size, uint32_t vote) {
-  const unsigned passed = barrier.passed;
-  barrier.votes |= vote;
-  if (++barrier.arrived == size) barrier = {0, passed + 1, 0, barrier.votes};
-  while (barrier.passed == passed) swapcontext(&threads[threadIdx.x], &scheduler);
-  return barrier.result;
-}
-
 inline void run_block() {
-  for (unsigned i = 0; i < block_size; ++i) {
+  for (unsigned i = 0; i < kThreads; ++i) {
     getcontext(&threads[i]);
     threads[i].uc_stack = {stacks[i], 0, sizeof stacks[i]}, threads[i].uc_link = &scheduler;
     makecontext(&threads[i], [] { body(), finished[threadIdx.x] = true; }, 0);
@@ -73,22 +60,22 @@ inline void run_block() {
   }
   for (bool busy = true; busy;) {
     busy = false;
-    for (threadIdx.x = 0; threadIdx.x < block_size; ++threadIdx.x)
+    for (threadIdx.x = 0; threadIdx.x < kThreads; ++threadIdx.x)
       if (!finished[threadIdx.x]) busy = true, swapcontext(&scheduler, &threads[threadIdx.x]);
   }
 }
 
 }  // namespace emulation
 
-inline void __syncthreads() { emulation::wait(emulation::block, emulation::block_size, 0); }
-inline uint32_t __ballot_sync(unsigned, bool vote) {
-  return emulation::wait(emulation::warps[threadIdx.x / 32], 32,
-                         uint32_t{vote} << threadIdx.x % 32);
+inline void __syncthreads() {
+  using namespace emulation;
+  const unsigned before = passed;
+  if (++arrived == kThreads) arrived = 0, ++passed;
+  while (passed == before) swapcontext(&threads[threadIdx.x], &scheduler);
 }
 
 template <class Kernel, class... Arguments>
-void launch(Kernel kernel, unsigned blocks, int threads, void*, Arguments... arguments) {
+void launch(Kernel kernel, unsigned blocks, void*, Arguments... arguments) {
   emulation::body = [&] { kernel(arguments...); };
-  emulation::block_size = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) emulation::run_block();
 }

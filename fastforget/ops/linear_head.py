@@ -1,0 +1,125 @@
+"""project_smooth under an nn.Linear: three thin products, then the smooth operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastforget.ops.checks import check_floats, check_shape
+from fastforget.ops.edit import is_gated, replay
+from fastforget.ops.operator import (
+    gpu_kernels,
+    has_kernel,
+    is_unobserved,
+    pull_back,
+    without_autocast,
+    working_dtype,
+)
+from fastforget.ops.smooth import Plan, smooth, smooth_backward
+
+Head = Callable[[Tensor], Tensor]
+Products = tuple[Tensor, Tensor, Tensor]  # the logits, the coordinates and the directions
+
+
+def as_linear(head: Head) -> nn.Linear | None:
+    """The head, if calling it does nothing but multiply and add."""
+    if type(head) is nn.Linear:
+        hooked = (
+            head._forward_hooks
+            or head._forward_pre_hooks
+            or head._backward_hooks
+            or head._backward_pre_hooks
+        )
+        return None if hooked or "forward" in head.__dict__ else head
+    if not callable(head):
+        raise TypeError(f"head must be an nn.Linear or a callable, got {type(head).__name__}")
+    return None
+
+
+def products(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, U: Tensor, center: Tensor | None
+) -> Products:
+    dtype = working_dtype(rows)
+    rows, weight, U = rows.to(dtype), weight.to(dtype), U.to(dtype)
+    with without_autocast(rows):
+        return (
+            F.linear(rows, weight, None if bias is None else bias.to(dtype)),
+            (rows if center is None else rows - center.to(dtype)) @ U,
+            F.linear(U.T, weight),
+        )
+
+
+def _differentiable(*arguments: Any) -> Tensor:
+    *tensors, seed, plan = arguments
+    return smooth(*products(*tensors), seed, *plan).to(tensors[0].dtype)
+
+
+def _on_kernels(rows: Tensor, *rest: Any) -> tuple[Tensor, Products]:
+    *operands, seed, plan = rest
+    found = (products if rows.is_cpu else gpu_kernels().products)(rows, *operands)
+    return smooth.fill(torch.empty_like(found[0], dtype=rows.dtype), *found, seed, *plan), found
+
+
+class _Smooth(torch.autograd.Function):
+    """One node in autograd's graph, for gradients of the rows and the head."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        pooled, found = _on_kernels(*arguments)
+        *tensors, ctx.plan = arguments
+        ctx.save_for_backward(*tensors, *found)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, bias, U, center, seed, *found = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        if torch.is_grad_enabled() or not is_unobserved(grad):
+            arguments = (rows, weight, bias, U, center, seed, ctx.plan)
+            return tuple(pull_back(_differentiable, arguments, needed)[1](grad))
+        # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
+        dtype = rows.dtype if rows.is_cuda and rows.dtype == weight.dtype else torch.float32
+        both = smooth_backward(grad, *found, seed, *ctx.plan, needed[1])
+        of_logits, of_directions = both.tensor_split([len(grad)]) if needed[1] else (both, both)
+        grads: list[Tensor | None] = [None] * len(needed)
+        with without_autocast(grad):
+            narrow = of_logits.to(dtype)
+            if needed[0]:
+                grads[0] = _through_edit(narrow @ weight.to(dtype), U, found[1], ctx.plan)
+            if needed[1]:
+                grads[1] = (U.float() @ of_directions).T.to(dtype).addmm(narrow.T, rows.to(dtype))
+            if needed[2]:
+                grads[2] = of_logits.sum(0)
+        return tuple(grads)
+
+
+def _through_edit(grad: Tensor, U: Tensor, coordinates: Tensor, plan: Plan) -> Tensor:
+    """The rows reach the head through the projection, so their gradient goes back through it."""
+    every_row = plan.edit_all or not plan.threshold
+    flags = None if every_row else is_gated(coordinates[:, 0].abs(), plan.threshold)
+    return replay(grad, grad, U, U, plan.gain, flags if flags is None else flags.view(torch.uint8))
+
+
+def through_linear(
+    h: Tensor, U: Tensor, center: Tensor | None, head: nn.Linear, seed: Tensor | None, plan: Plan
+) -> Tensor:
+    weight, bias = head.weight, head.bias
+    check_floats("head.weight", weight, h)
+    (classes, width), (*leading, d) = weight.shape, h.shape
+    if width != d or not classes:
+        raise ValueError(f"head maps {width} features to {classes} classes, but h has {d} features")
+    if bias is not None:
+        check_shape("head.bias", bias, h, (classes,))
+    flat = len(leading) == 1
+    trainable = (h if flat else h.reshape(-1, d), weight, bias)
+    arguments = (*trainable, U, center, seed, plan)
+    fused = has_kernel(h, U) and h.numel()
+    if fused and is_unobserved(*trainable, U, center):
+        pooled = _on_kernels(*arguments)[0]
+    elif fused and is_unobserved(U, center) and is_unobserved(*trainable, ignoring_autograd=True):
+        pooled = _Smooth.apply(*arguments)
+    else:
+        pooled = _differentiable(*arguments)
+    return pooled if flat else pooled.reshape(*leading, classes)
