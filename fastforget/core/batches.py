@@ -13,6 +13,7 @@ from torch import Tensor
 Inputs = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 LABEL_KEYS = ("labels", "label")
 PADDING_KEY = "attention_mask"
+_DIGESTED_BYTES = 2**14
 
 
 def tensors_of(inputs: Inputs) -> list[Tensor]:
@@ -40,7 +41,9 @@ class Batch:
 
     def __getitem__(self, index: slice | Tensor) -> "Batch":
         def take(x: Tensor) -> Tensor:
-            return x[index.to(x.device) if isinstance(index, Tensor) else index]
+            return x[
+                index.to(x.device, non_blocking=x.is_cuda) if isinstance(index, Tensor) else index
+            ]
 
         return Batch(
             map_inputs(take, self.inputs), None if self.labels is None else take(self.labels)
@@ -58,11 +61,23 @@ class Batch:
 
     def digests(self) -> Tensor:
         """A 32-bit hash of each example: copies get the same one, in any batch on any machine."""
-        first = tensors_of(self.inputs)[0].detach().cpu()
-        rows: Any = first.reshape(len(self), -1).contiguous().view(torch.uint8).numpy()
+        first = tensors_of(self.inputs)[0].detach()
         if (real := self.padding_mask) is not None and real.shape == first.shape:
-            rows = [tokens[kept].numpy() for tokens, kept in zip(first, real.cpu(), strict=True)]
-        return torch.tensor([zlib.crc32(row) for row in rows], dtype=torch.int64)
+            rows = [tokens[kept] for tokens, kept in zip(first.cpu(), real.cpu(), strict=True)]
+        else:
+            rows = list(_shortened(first.reshape(len(self), -1).contiguous()).cpu())
+        return torch.tensor([zlib.crc32(row.numpy().data) for row in rows], dtype=torch.int64)
+
+
+def _shortened(rows: Tensor) -> Tensor:
+    """The rows' bytes, long ones summed in parts, so that little has to leave a GPU."""
+    rows = rows.view(torch.uint8)
+    if rows.shape[1] <= _DIGESTED_BYTES:
+        return rows
+    words = F.pad(rows, (0, -rows.shape[1] % _DIGESTED_BYTES)).view(torch.int32)
+    parts = words.unflatten(1, (-1, _DIGESTED_BYTES // 4))
+    odd = torch.arange(1, 2 * parts.shape[1], 2, dtype=torch.int32, device=rows.device)
+    return (parts * odd[:, None]).sum(1, dtype=torch.int32)  # so that a part's place counts
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

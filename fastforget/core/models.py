@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,8 +32,10 @@ def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
         memo = {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}
     for module in model.modules():
         for value in vars(module).values():
-            # Pruning and weight_norm cache computed weights, which deepcopy refuses.
-            if isinstance(value, Tensor) and not value.is_leaf:
+            if type(value) in (OrderedDict, dict, set) and not value:
+                memo[id(value)] = type(value)()  # a dozen unused hook tables are most of the work
+            elif isinstance(value, Tensor) and not value.is_leaf:
+                # Pruning and weight_norm cache computed weights, which deepcopy refuses.
                 memo[id(value)] = value.detach().clone()
     twin = copy.deepcopy(model, memo).eval()
     for module in twin.modules():

@@ -1,6 +1,7 @@
 """A model's weights apart from any edits attached to it, and their digests."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
@@ -22,4 +23,11 @@ def digest(tensor: Tensor) -> str:
 
 
 def digests(model: nn.Module) -> dict[str, str]:
-    return {name: digest(tensor) for name, tensor in plain_weights(model).items()}
+    found: dict[str, str] = {}
+    weights, threads = list(plain_weights(model).items()), torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:  # hashing releases the GIL
+        for start in range(0, len(weights), 2 * threads):
+            names, tensors = zip(*weights[start : start + 2 * threads], strict=True)
+            # Copied here, on the caller's stream, and only a few at a time.
+            found |= zip(names, pool.map(digest, [x.cpu() for x in tensors]), strict=True)
+    return found

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from fastforget.core.batches import concatenate
+from fastforget.core.batches import Batch, concatenate
 from fastforget.core.moments import Moments, accumulate, zero_sums
 from fastforget.core.sources import examples, stream
 
@@ -97,3 +97,11 @@ def test_moments_add_and_survive_a_large_mean():
     torch.testing.assert_close(
         moments.spread(), rows.double().T.cov(correction=0), atol=1e-3, rtol=0
     )
+
+
+def test_long_examples_that_differ_anywhere_have_different_digests():
+    images = torch.rand(1, 3, 128, 129).repeat(6, 1, 1, 1)
+    images[1, 0, 0, 0], images[2, -1, -1, -1], images[3] = 2, 2, images[3].roll(1, 0)
+    images[4] = images[4].flatten().roll(4096).view(3, 128, 129)
+    digests = Batch(images.to(memory_format=torch.channels_last)).digests()
+    assert len(digests.unique()) == 5 and digests[0] == digests[5] == Batch(images[:1]).digests()
