@@ -1,9 +1,11 @@
-"""python -m bench [SUITE ...] [--device cuda]"""
+"""python -m bench [SUITE ...] [--device cuda] [--jobs N]"""
 
 import argparse
 import importlib
 
 import torch
+
+from bench import cases
 
 OPERATORS = ("project_smooth", "masks", "confusion", "random_shapes")
 SUITES = (*OPERATORS, "remove_trigger", "forgetting", "rivals", "overheads", "plots")
@@ -15,12 +17,20 @@ parser.add_argument(
     "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all"
 )
 parser.add_argument("--device", default="cpu", help="for the operators' suites and for overheads")
+parser.add_argument(
+    "--jobs", type=int, default=0, help="compile the operators' cases first, in this many processes"
+)
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"unknown suite {unknown.pop()}")
-for suite in arguments.suites or SUITES:
+device = torch.device(arguments.device)
+modules = {name: importlib.import_module(f"bench.{name}") for name in arguments.suites or SUITES}
+recipes = {name: module.recipes(device) for name, module in modules.items() if name in OPERATORS}
+if arguments.jobs:
+    cases.compile_ahead([r for own in recipes.values() for r in own], device, arguments.jobs)
+for name, module in modules.items():
     torch.manual_seed(0)
-    # A default device intercepts every call, which would slow the CPU's small cases.
-    on_device = arguments.device != "cpu" and suite in (*OPERATORS, "overheads")
-    torch.set_default_device(arguments.device if on_device else None)
-    importlib.import_module(f"bench.{suite}").main()
+    if name in OPERATORS:
+        cases.run(name, recipes[name], device)
+    else:
+        module.main(*[device] * (name == "overheads"))

@@ -1,14 +1,17 @@
 """One operator on one shape: ours, the paper's form, tuned PyTorch, torch.compile and the floor."""
 
 import functools
-import math
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from bench.timing import Row, peak_bytes, race
+from bench.timing import Row, peak_bytes, race, record
 from fastforget.ops.native import native
 
 Call = Callable[[], object]
@@ -18,65 +21,127 @@ Call = Callable[[], object]
 class Case:
     labels: Row
     ours: Call
-    tuned: Sequence[Call]  # the best of them counts
-    compiled: Call | None
+    tuned: Sequence[Call]  # the best of them counts, and so for the compiled ones
+    compiled: Sequence[Call]
     paper: Call | None = None  # None where it would not fit in memory
     bytes: int = 0  # read and written
     products: int = 0  # multiply-adds
     exps: int = 0
     others: dict[str, Call] = field(default_factory=dict)
+    capturable: bool = True  # in a CUDA graph; autograd's engine is left out of that
 
 
-def compiled(function: Callable[..., object], *arguments: object) -> Call:
-    torch.compiler.reset()
-    fast = torch.compile(function, dynamic=False)
-    return lambda: fast(*arguments)
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a case, in a form that another process can be sent."""
+
+    make: Callable[..., Case]
+    arguments: tuple[object, ...]
+    labels: Row = field(default_factory=dict)  # "threads" and "isa" also take effect
+
+    def build(self, device: torch.device) -> Case:
+        torch.compiler.reset()
+        torch.set_num_threads(self.labels.get("threads", _THREADS))
+        native.use_instruction_set(self.labels.get("isa", _INSTRUCTION_SET))
+        # Only here: a default device intercepts every call, which would slow the small cases.
+        with device:
+            return self.make(*self.arguments)
+
+
+_THREADS, _INSTRUCTION_SET = torch.get_num_threads(), native.instruction_set()
+
+
+def compiled(function: Callable[..., Tensor], *arguments: object) -> Callable[[], Tensor]:
+    return functools.partial(torch.compile(function, dynamic=False), *arguments)
+
+
+def with_backward(forward: Callable[[], Tensor], leaf: Tensor, grad: Tensor | None) -> Call:
+    return lambda: torch.autograd.grad(forward(), leaf, grad)
+
+
+def _compile(recipe: Recipe, device: torch.device) -> None:
+    case = recipe.build(device)
+    for call in (case.ours, *case.compiled):
+        call()
+    del case, call
+    torch.cuda.empty_cache()
+
+
+def compile_ahead(recipes: Sequence[Recipe], device: torch.device, jobs: int) -> None:
+    """Fills the caches that Triton and torch.compile keep on disk."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_compile, recipes, [device] * len(recipes)))
 
 
 @functools.cache
-def rates(threads: int) -> tuple[float, float]:
-    """Seconds for a multiply-add in a large product, and for an exp in cache."""
+def _rates(device: torch.device, dtype: str, threads: int) -> tuple[float, float]:
+    """Seconds for a multiply-add in a large product, and for an exp in cache.
+
+    A CPU multiplies fastest in float32. A GPU's exp outruns its cache, and is counted as free.
+    """
+    if device.type == "cuda":
+        a = torch.randn(4096, 4096, device=device, dtype=getattr(torch, dtype))
+        return race({"product": lambda: a @ a})["product"] / 4096**3, 0.0
     a, out, x = torch.randn(1024, 1024), torch.empty(1024, 1024), torch.randn(2**17)
     y = torch.empty_like(x)
     seconds = race({"product": lambda: torch.mm(a, a, out=out), "exp": lambda: torch.exp(x, out=y)})
     return seconds["product"] / 1024**3, seconds["exp"] / len(x)
 
 
-def measure(case: Case) -> Row:
-    source = torch.ones(max(1, case.bytes // 8))
-    target = source.clone()
-    calls = {"ours": case.ours, **case.others} | (
-        {"compiled": case.compiled} if case.compiled else {}
-    )
-    tuned = {f"tuned {i}": call for i, call in enumerate(case.tuned)}
-    seconds = race(calls | tuned | {"copy": lambda: target.copy_(source)}, rounds=5)
-    best = min(range(len(case.tuned)), key=lambda i: seconds[f"tuned {i}"])
-    product, exp = rates(torch.get_num_threads())
-    times = {
-        "tuned": seconds[f"tuned {best}"],
-        **{name: seconds[name] for name in calls},
-        "floor": max(seconds["copy"], case.products * product + case.exps * exp),
-        **(race({"paper": case.paper}, rounds=1) if case.paper else {}),
+def _copy(size: int, device: torch.device) -> Call:
+    """Reads and writes `size` bytes in all."""
+    source = torch.rand(max(1, size // 8), device=device)
+    return functools.partial(source.clone().copy_, source)
+
+
+def _in_a_graph(call: Call) -> float:
+    """Seconds a call in a CUDA graph, which leaves the GPU's time without Python's."""
+    from triton.testing import do_bench_cudagraph
+
+    torch.cuda.synchronize()
+    return do_bench_cudagraph(call, rep=2, return_mode="median") / 1000
+
+
+def measure(case: Case, device: torch.device) -> Row:
+    rivals = {
+        (kind, index): call
+        for kind, calls in (("tuned", case.tuned), ("compiled", case.compiled))
+        for index, call in enumerate(calls)
     }
-    return (
-        case.labels
-        | {"isa": native.instruction_set(), "threads": torch.get_num_threads()}
-        | {f"{name}_us": 1e6 * value for name, value in times.items()}
-        | {
-            "speedup": min(times["tuned"], times.get("compiled", math.inf)) / times["ours"],
-            "over_floor": times["ours"] / times["floor"],
-        }
-        | {"ours_mb": peak_bytes(case.ours) / 1e6, "tuned_mb": peak_bytes(case.tuned[best]) / 1e6}
-    )
+    own = {"ours": case.ours, **case.others, "copy": _copy(case.bytes, device)}
+    seconds = race(own | rivals, rounds=5)
+    best = {key[0]: key for key in sorted(rivals, key=seconds.__getitem__, reverse=True)}
+    product, exp = _rates(device, case.labels["dtype"], torch.get_num_threads())
+    times = {name: seconds[name] for name in own} | {k: seconds[key] for k, key in best.items()}
+    times["floor"] = max(times["copy"], case.products * product + case.exps * exp)
+    if case.paper:
+        times |= race({"paper": case.paper}, rounds=1)
+    if device.type == "cuda" and case.capturable:
+        times["ours_graph"] = _in_a_graph(case.ours)
+        if case.compiled:
+            times["compiled_graph"] = _in_a_graph(rivals[best["compiled"]])
+    return {f"{name}_us": 1e6 * value for name, value in times.items()} | {
+        "speedup": min(times[kind] for kind in best) / times["ours"],
+        "over_floor": times["ours"] / times["floor"],
+        "ours_mb": peak_bytes(case.ours, device) / 1e6,
+        "tuned_mb": peak_bytes(rivals[best["tuned"]], device) / 1e6,
+    }
 
 
-def summarise(rows: Sequence[Row], *keys: str) -> None:
-    groups: dict[tuple[object, ...], list[float]] = {}
-    for row in rows:
-        groups.setdefault(tuple(row[key] for key in keys), []).append(float(row["speedup"]))
-    for group, speedups in groups.items():
-        print(
-            *group,
-            f"geometric mean {statistics.geometric_mean(speedups):.1f}x,",
-            f"least {min(speedups):.2f}x",
+def run(suite: str, recipes: Sequence[Recipe], device: torch.device) -> None:
+    rows, groups = [], {}
+    for recipe in recipes:
+        case = recipe.build(device)
+        settings = {"isa": native.instruction_set(), "threads": torch.get_num_threads()}
+        print(*case.labels.values(), flush=True)
+        rows.append(case.labels | settings | recipe.labels | measure(case, device))
+        groups.setdefault((case.labels["operator"], case.labels["dtype"]), []).append(
+            rows[-1]["speedup"]
         )
+    torch.set_num_threads(_THREADS)
+    native.use_instruction_set(_INSTRUCTION_SET)
+    record(suite, rows, device.type)
+    for group, speedups in groups.items():
+        mean = statistics.geometric_mean(speedups)
+        print(*group, f"geometric mean {mean:.1f}x, least {min(speedups):.2f}x")

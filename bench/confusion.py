@@ -1,6 +1,6 @@
 """confusion_loss with its backward pass."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastforget as ff
-from bench.cases import Call, Case, compiled, measure, summarise
-from bench.timing import record
+from bench.cases import Case, Recipe, compiled, with_backward
 
 SHAPES = [(64, 10), (256, 10), (8192, 10), (256, 100), (4096, 100), (256, 1000), (2048, 1000)]
+LARGE_SHAPES = [(1_000_000, 100), (131_072, 1000), (8192, 20_000)]  # for a GPU
 
 
 def _combined(right: Tensor, wrong: Tensor) -> Tensor:
@@ -26,7 +26,9 @@ def _closed_form(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _as_printed(logits: Tensor, labels: Tensor) -> Tensor:
     classes = logits.shape[1]
-    others = ((labels + torch.arange(1, classes)[:, None]) % classes).flatten()
+    others = (
+        (labels + torch.arange(1, classes, device=labels.device)[:, None]) % classes
+    ).flatten()
     return _combined(
         F.cross_entropy(logits, labels), F.cross_entropy(logits.repeat(classes - 1, 1), others)
     )
@@ -48,30 +50,27 @@ def case(rows: int, classes: int, dtype: torch.dtype = torch.float32) -> Case:
         torch.randn(rows, classes).to(dtype).requires_grad_(),
         torch.randint(classes, (rows,)),
     )
-
-    def with_backward(loss: Callable[[], Tensor]) -> Call:
-        return lambda: torch.autograd.grad(loss(), logits)
-
+    run = partial(with_backward, leaf=logits, grad=None)
     return Case(
         {
             "operator": "confusion_loss + backward",
             "dtype": str(dtype)[6:],
             "shape": f"{rows}x{classes}",
         },
-        ours=with_backward(lambda: ff.confusion_loss(logits, labels)),
-        tuned=[with_backward(lambda: _closed_form(logits, labels))],
-        compiled=with_backward(compiled(_closed_form, logits, labels)),
-        paper=with_backward(lambda: _as_printed(logits, labels))
-        if rows * classes**2 < 5e7
-        else None,
+        ours=run(lambda: ff.confusion_loss(logits, labels)),
+        tuned=[run(lambda: _closed_form(logits, labels))],
+        compiled=[run(compiled(_closed_form, logits, labels))],
+        paper=run(lambda: _as_printed(logits, labels)) if rows * classes**2 < 5e7 else None,
         bytes=3 * logits.nbytes,
         exps=logits.numel(),
         # What autograd costs for a loss that does no work.
-        others={"empty_function": with_backward(lambda: _Nothing.apply(logits))},
+        others={"empty_function": run(lambda: _Nothing.apply(logits))},
+        capturable=False,
     )
 
 
-def main() -> None:
-    rows = [measure(case(*shape)) for shape in SHAPES]
-    record("confusion", rows)
-    summarise(rows, "dtype")
+def recipes(device: torch.device) -> list[Recipe]:
+    found = [Recipe(case, shape) for shape in SHAPES]
+    for dtype in (torch.float32, torch.bfloat16) if device.type == "cuda" else ():
+        found += [Recipe(case, (*shape, dtype)) for shape in LARGE_SHAPES]
+    return found

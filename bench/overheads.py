@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import fastforget as ff
 from bench import zoo
 from bench.timing import Row, once, peak_bytes, race, record
-from fastforget.experiments import models
+from fastforget.experiments import models, training
 
 
 class Stopwatch:
@@ -44,35 +44,32 @@ class Stopwatch:
         return seconds, 100 * cls.seconds / seconds
 
 
-def inside_the_model() -> Iterator[Row]:
-    """On an untrained ResNet-18 at 32 pixels, the least work an image that it is used for."""
-    device = torch.get_default_device()
-    torch.set_default_device(None)
+def inside_the_model(device: torch.device, pixels: int, count: int) -> Iterator[Row]:
+    """On a ResNet-18 and random images, with `count` pairs or twice as many single images."""
     model = models.resnet18(10).to(device, memory_format=torch.channels_last).eval()
+    x, patch = torch.rand(2 * count, 3, pixels, pixels, device=device), ff.triggers.Patch()
+    y = torch.arange(2 * count) % 10
+    clients = [(x[i::2], y[i::2]) for i in range(2)]
+    training.train(model, x[:count], y[:count], epochs=5, lr=0.05)  # so there is much to forget
     model.register_forward_pre_hook(Stopwatch.start)
     model.register_forward_hook(Stopwatch.stop)
-    x, y, patch = (
-        torch.rand(2000, 3, 32, 32, device=device),
-        torch.arange(2000) % 10,
-        ff.triggers.Patch(),
-    )
-    fed = ff.Federation(
-        model, [(x[i::2], y[i::2]) for i in range(2)], batch_size=128, progress=False
+    fed = ff.Federation(model, clients, batch_size=128, progress=False)
+    forget, retain, holdout = zip(
+        *(t.tensor_split([count // 10, count]) for t in (x, y)), strict=True
     )
     jobs = {
-        "remove_trigger": lambda: ff.remove_trigger(model, x[:1000], patch, method="restore"),
-        "instantforget": lambda: ff.remove_trigger(model, x[:1000], patch, method="instantforget"),
-        "forget_class": lambda: ff.forget_class(
-            model, (x, y), int(model(x[:1]).argmax()), method="protected"
-        ),
-        "audit": lambda: ff.audit(
-            model, (x[:1000], y[:1000]), trigger=patch, forget=(x[1000:], y[1000:])
-        ),
+        "remove_trigger": lambda: ff.remove_trigger(model, x[:count], patch, method="restore"),
+        "instantforget": lambda: ff.remove_trigger(model, x[:count], patch, method="instantforget"),
+        "forget": lambda: ff.forget(model, forget, retain, holdout=holdout, method="protected"),
+        "audit": lambda: ff.audit(model, holdout, trigger=patch, forget=forget, retain=retain),
         "federated round": lambda: fed.train(1),
     }
     for name, job in jobs.items():
         seconds, share = Stopwatch.share(job)
-        yield {"task": f"{name}, ResNet-18", "seconds": seconds, "percent_in_model": share}
+        if seconds < 3:  # then loading the libraries' kernels, on first use, would count for much
+            seconds, share = Stopwatch.share(job)
+        task = f"{name}, ResNet-18, {count} at {pixels} pixels"
+        yield {"task": task, "seconds": seconds, "percent_in_model": share}
 
 
 def streaming() -> Iterator[Row]:
@@ -117,7 +114,6 @@ def many_clients() -> Iterator[Row]:
 def traffic() -> Iterator[Row]:
     """One client leaves and one stays, so each one's bytes can be read off the totals."""
     from fastforget.core.cohort import size_of
-    from fastforget.experiments import training
     from fastforget.federated.local import LocalClients
 
     sent = [0, 0]
@@ -182,11 +178,11 @@ def importing() -> Iterator[Row]:
 
 
 @torch.no_grad()
-def main() -> None:
-    on_gpu = torch.get_default_device().type == "cuda"
-    parts = (
-        [inside_the_model]
-        if on_gpu
-        else [inside_the_model, streaming, many_clients, traffic, inference, importing]
-    )
-    record("overheads", [row for part in parts for row in part()])
+def main(device: torch.device) -> None:
+    rows = list(inside_the_model(device, 32, 1000))
+    if device.type == "cuda":
+        rows += inside_the_model(device, 224, 2000)
+    else:
+        parts = (streaming, many_clients, traffic, inference, importing)
+        rows += [row for part in parts for row in part()]
+    record("overheads", rows, device.type)

@@ -1,5 +1,6 @@
 """project_smooth through its public call."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -7,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastforget as ff
-from bench.cases import Case, compiled, measure, summarise
-from bench.timing import record
+from bench.cases import Call, Case, Recipe, compiled, with_backward
 
 ALPHA = 0.9
 PROJECTIONS = [(1, 512, 4), (256, 512, 4), (3000, 333, 5), (4096, 2048, 8), (65536, 768, 16)]
@@ -18,6 +18,20 @@ SMOOTHINGS = [
     (256, 512, 8, 100, 32),
     (8192, 768, 2, 2, 16),
     (128, 2048, 8, 1000, 64),
+]
+# A GPU finishes the others in less time than Python takes to start it.
+LARGE_PROJECTIONS = [
+    (1_000_000, 128, 2),
+    (400_000, 333, 5),
+    (262_144, 512, 4),
+    (65_536, 2048, 8),
+    (200_000, 768, 16),
+]
+LARGE_SMOOTHINGS = [
+    (262_144, 768, 2, 2, 16),
+    (131_072, 512, 4, 10, 32),
+    (32_768, 512, 8, 100, 32),
+    (8192, 2048, 8, 1000, 64),
 ]
 
 
@@ -33,6 +47,18 @@ def _inputs(
     )
 
 
+def _affordable(h: Tensor) -> float:
+    """Multiply-adds for the paper's form. A CPU without 16-bit units is very slow at those."""
+    return 6e10 if h.dtype == torch.float32 or h.is_cuda else 2e8
+
+
+def _runner(h: Tensor, shape: Sequence[int]) -> Callable[[Callable[[], Tensor]], Call]:
+    """Adds the backward pass to a call whose result has this shape, if h asks for a gradient."""
+    if not h.requires_grad:
+        return lambda forward: forward
+    return partial(with_backward, leaf=h, grad=torch.randn(shape).to(h.dtype))
+
+
 def _project(h: Tensor, U: Tensor, tau: float) -> Tensor:
     c = h @ U
     return torch.addmm(h, c * (c[:, :1].abs() >= tau) if tau else c, U.T, alpha=-1)
@@ -40,7 +66,9 @@ def _project(h: Tensor, U: Tensor, tau: float) -> Tensor:
 
 def _project_as_printed(h: Tensor, U: Tensor, tau: float) -> Tensor:
     return torch.where(
-        (h @ U[:, :1]).abs() >= tau, h @ (torch.eye(len(U), dtype=h.dtype) - U @ U.T), h
+        (h @ U[:, :1]).abs() >= tau,
+        h @ (torch.eye(len(U), dtype=h.dtype, device=h.device) - U @ U.T),
+        h,
     )
 
 
@@ -54,13 +82,9 @@ def projection(
 ) -> Case:
     h, U, tau = _inputs(rows, d, rank, dtype, gated)
     h.requires_grad_(backward)
-    grad, wide = torch.ones_like(h), U.float()
-
-    def run(forward):  # noqa: ANN001, ANN202
-        return (lambda: torch.autograd.grad(forward(), h, grad)) if backward else forward
-
+    run, wide = _runner(h, h.shape), U.float()
     tuned = [partial(_project, h, U, tau)]
-    if dtype != torch.float32:
+    if dtype != torch.float32 and h.is_cpu:
         tuned.append(lambda: _project(h.float(), wide, tau).to(dtype))
     return Case(
         {
@@ -71,13 +95,14 @@ def projection(
         },
         ours=run(lambda: ff.project_smooth(h, U, tau=tau)),
         tuned=list(map(run, tuned)),
-        compiled=run(compiled(_project, h, U, tau)),
+        compiled=[run(compiled(_project, h, U, tau))],
         paper=run(partial(_project_as_printed, h, U, tau))
-        if rows * d * d < (4e10 if dtype == torch.float32 else 2e8)
+        if rows * d * d < _affordable(h)
         else None,
         bytes=2 * h.nbytes * (1 + backward),
         products=int(h.numel() * (1 + 2 * rank * gated)) * (1 + backward),
         others={"clone": h.detach().clone},
+        capturable=not backward,
     )
 
 
@@ -85,7 +110,9 @@ def _smooth(h: Tensor, U: Tensor, W: Tensor, b: Tensor, tau: float, samples: int
     c, directions = h @ U, F.linear(U.T, W)
     gate = c[:, :1].abs() >= tau
     base = torch.addmm(F.linear(h, W, b), c * gate, directions, alpha=-ALPHA)
-    z = torch.randn(samples, *c.shape, dtype=c.dtype) * (gate * (1 - ALPHA)).to(c.dtype)
+    z = torch.randn(samples, *c.shape, dtype=c.dtype, device=c.device) * (gate * (1 - ALPHA)).to(
+        c.dtype
+    )
     return (z @ directions).add_(base).softmax(-1).mean(0).log()
 
 
@@ -95,13 +122,13 @@ def _smooth_gated_rows(
     c, directions, logits = h @ U, F.linear(U.T, W), F.linear(h, W, b)
     at = (c[:, 0].abs() >= tau).nonzero()[:, 0]
     base = torch.addmm(logits[at], c[at], directions, alpha=-ALPHA)
-    draws = torch.randn(samples, len(at), U.shape[1]) @ ((1 - ALPHA) * directions)
-    return logits.log_softmax(1).index_copy_(0, at, draws.add_(base).softmax(-1).mean(0).log())
+    draws = h.new_empty(samples, len(at), U.shape[1]).normal_(0, 1 - ALPHA) @ directions
+    return logits.log_softmax(1).index_copy(0, at, draws.add_(base).softmax(-1).mean(0).log())
 
 
 def _smooth_as_printed(h: Tensor, U: Tensor, head: nn.Module, tau: float, samples: int) -> Tensor:
-    P = torch.eye(len(U), dtype=h.dtype) - ALPHA * U @ U.T
-    draws = head((h + torch.randn(samples, len(h), U.shape[1], dtype=h.dtype) @ U.T) @ P)
+    P = torch.eye(len(U), dtype=h.dtype, device=h.device) - ALPHA * U @ U.T
+    draws = head((h + h.new_empty(samples, len(h), U.shape[1]).normal_() @ U.T) @ P)
     return torch.where(
         (h @ U[:, :1]).abs() >= tau, draws.softmax(-1).mean(0).log(), head(h).log_softmax(1)
     )
@@ -115,35 +142,44 @@ def smoothing(
     samples: int,
     dtype: torch.dtype = torch.float32,
     gated: float = 1.0,
+    backward: bool = False,
 ) -> Case:
     h, U, tau = _inputs(rows, d, rank, dtype, gated)
+    run = _runner(h.requires_grad_(backward), (rows, classes))
     head = nn.Linear(d, classes, dtype=dtype).requires_grad_(False)
     operands, draws = (U, head.weight, head.bias), int(rows * gated * samples)
-    wide = [x.float() for x in operands]
+    fastest = torch.float32 if h.is_cpu else dtype
+    ready = [x.to(fastest) for x in operands]
+
+    def tuned(function: Callable[..., Tensor]) -> Call:
+        if fastest == dtype:
+            return run(partial(function, h, *ready, tau, samples))
+        return run(lambda: function(h.float(), *ready, tau, samples).to(dtype))
+
     return Case(
         {
-            "operator": "smooth",
+            "operator": "smooth" + " + backward" * backward,
             "dtype": str(dtype)[6:],
             "shape": f"{rows}x{d}x{rank}x{classes}x{samples}",
             "gated": gated,
         },
-        ours=lambda: ff.project_smooth(h, U, head, alpha=ALPHA, tau=tau, samples=samples),
-        tuned=[
-            lambda f=f: f(h.float(), *wide, tau, samples).to(dtype)
-            for f in (_smooth, _smooth_gated_rows)
-        ],
-        compiled=compiled(_smooth, h, *operands, tau, samples),
-        paper=partial(_smooth_as_printed, h, U, head, tau, samples)
-        if rows * samples * d * (d + classes) < (6e10 if dtype == torch.float32 else 2e8)
+        ours=run(lambda: ff.project_smooth(h, U, head, alpha=ALPHA, tau=tau, samples=samples)),
+        tuned=[tuned(_smooth), tuned(_smooth_gated_rows)],
+        compiled=[run(compiled(_smooth, h, *operands, tau, samples))],
+        paper=run(partial(_smooth_as_printed, h, U, head, tau, samples))
+        if rows * samples * d * max(d + classes, 300) < _affordable(h)
         else None,
-        bytes=h.nbytes + head.weight.nbytes + rows * classes * h.element_size(),
-        products=h.numel() * (rank + classes) + (d + draws) * rank * classes,
+        bytes=(h.nbytes + head.weight.nbytes + rows * classes * h.element_size()) * (1 + backward),
+        products=(h.numel() * (rank + classes) + (d + draws) * rank * classes) * (1 + backward),
         exps=(rows + draws) * classes,
+        capturable=not backward,
     )
 
 
-def main() -> None:
-    rows = [measure(projection(*shape)) for shape in PROJECTIONS]
-    rows += [measure(smoothing(*shape)) for shape in SMOOTHINGS]
-    record("project_smooth", rows)
-    summarise(rows, "dtype")
+def recipes(device: torch.device) -> list[Recipe]:
+    found = [Recipe(projection, shape) for shape in PROJECTIONS]
+    found += [Recipe(smoothing, shape) for shape in SMOOTHINGS]
+    for dtype in (torch.float32, torch.bfloat16) if device.type == "cuda" else ():
+        found += [Recipe(projection, (*shape, dtype)) for shape in LARGE_PROJECTIONS]
+        found += [Recipe(smoothing, (*shape, dtype)) for shape in LARGE_SMOOTHINGS]
+    return found

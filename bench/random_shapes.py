@@ -1,59 +1,53 @@
-"""The row-wise operators on fresh shapes, in each dtype, thread count and instruction set."""
+"""The row-wise operators on fresh shapes, in each dtype, thread count and instruction set.
+
+FASTFORGET_SEED repeats an earlier draw, and FASTFORGET_SHAPES says how many each operator gets in
+each dtype.
+"""
 
 import itertools
 import math
 import os
 import random
+from collections.abc import Callable
 
 import torch
 
 from bench import confusion, project_smooth
-from bench.cases import Case, measure, summarise
-from bench.timing import record
+from bench.cases import Case, Recipe
 from fastforget.ops.native import native
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-KINDS = ("project", "project", "project + backward", "smooth", "smooth", "confusion")
-_MOST_WORK = 3e7  # elements, so that the rivals fit in memory and in time
+KINDS = ("project", "project + backward", "smooth", "smooth + backward", "confusion")
+_MOST_WORK = {"cpu": 3e7, "cuda": 2e8}  # elements, so that the rivals fit in memory and in time
 
 
-def draw(kind: str, dtype: torch.dtype, dice: random.Random) -> Case:
+def draw(
+    kind: str, dtype: torch.dtype, work: float, dice: random.Random
+) -> tuple[Callable[..., Case], tuple[object, ...]]:
     def between(low: int, high: float) -> int:
         return round(math.exp(dice.uniform(math.log(low), math.log(max(low, high)))))
 
-    d, classes, samples, gated = (
-        between(16, 4096),
-        between(2, 20_000),
-        between(1, 256),
-        dice.choice([0.02, 1.0]),
-    )
-    rank = between(1, min(64, d))
+    def rows(each: float) -> int:
+        return between(1, min(1e6, work / each))
+
+    d, classes, samples = between(16, 4096), between(2, 20_000), between(1, 256)
+    rank, rest = between(1, min(64, d)), (dtype, dice.choice([0.02, 1.0]), "backward" in kind)
     if kind == "confusion":
-        return confusion.case(between(1, min(1e6, _MOST_WORK / classes)), classes, dtype)
-    if kind == "smooth":
-        rows = between(1, min(1e6, _MOST_WORK / max(d, classes * samples, d * classes / 100)))
-        return project_smooth.smoothing(rows, d, rank, classes, samples, dtype, gated)
-    return project_smooth.projection(
-        between(1, min(1e6, _MOST_WORK / d)), d, rank, dtype, gated, "backward" in kind
-    )
+        return confusion.case, (rows(classes), classes, dtype)
+    if kind.startswith("smooth"):
+        each = max(d, max(classes, rank) * samples, d * classes / 100)
+        return project_smooth.smoothing, (rows(each), d, rank, classes, samples, *rest)
+    return project_smooth.projection, (rows(d), d, rank, *rest)
 
 
-def main() -> None:
+def recipes(device: torch.device) -> list[Recipe]:
     seed = int(os.environ.get("FASTFORGET_SEED", random.randrange(10**6)))
-    dice, rows, threads, first = (
-        random.Random(seed),
-        [],
-        torch.get_num_threads(),
-        native.instruction_set(),
-    )
-    sets = [name for name in native.instruction_sets() if name != "baseline"] or [first]
-    for dtype, kind, count in itertools.product(DTYPES, KINDS, sorted({1, min(2, threads)})):
-        torch.set_num_threads(count)
-        case = draw(kind, dtype, dice)
-        for name in sets:
-            native.use_instruction_set(name)
-            rows.append(measure(case) | {"seed": seed})
-    torch.set_num_threads(threads)
-    native.use_instruction_set(first)
-    record("random_shapes", rows)
-    summarise(rows, "operator", "dtype")
+    dice, found = random.Random(seed), []
+    on_cpu, sets = device.type == "cpu", native.instruction_sets()
+    count = int(os.environ.get("FASTFORGET_SHAPES", 4))
+    for kind, dtype, number in itertools.product(KINDS, DTYPES, range(count)):
+        drawn = draw(kind, dtype, _MOST_WORK[device.type], dice)
+        labels = {"seed": seed} | ({"threads": 1 + number % 2} if on_cpu else {})
+        for name in ([name for name in sets if name != "baseline"] or sets) if on_cpu else [None]:
+            found.append(Recipe(*drawn, labels | ({"isa": name} if name else {})))
+    return found

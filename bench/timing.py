@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from rich.console import Console
@@ -19,10 +19,11 @@ from fastforget.ops.native import native
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler is chatty
 RESULTS = Path(os.environ.get("FASTFORGET_RESULTS", Path(__file__).with_name("results.csv")))
 Row = dict[str, Any]
+Name = TypeVar("Name")
 
 
 def _clock() -> float:
-    if torch.cuda.is_available():
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
@@ -34,14 +35,14 @@ def once(call: Callable[[], object]) -> tuple[object, float]:
     return result, _clock() - start
 
 
-def race(calls: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+def race(calls: Mapping[Name, Callable[[], object]], rounds: int = 7) -> dict[Name, float]:
     """Median seconds a call. Entrants take turns, so that a slow spell hits them all."""
     repeats = {}
     for name, call in calls.items():
         call()
         call()
-        repeats[name] = max(1, int(0.02 / once(call)[1]))
-    times: dict[str, list[float]] = {name: [] for name in calls}
+        repeats[name] = max(1, int(0.01 / once(call)[1]))
+    times: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             start = _clock()
@@ -51,13 +52,14 @@ def race(calls: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def machine() -> Row:
+def machine(device: str) -> Row:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     return {
+        "device": device,
         "cpu": next(names, platform.processor()),
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "",
+        "gpu": torch.cuda.get_device_name() if device == "cuda" else "",
         "isa": native.instruction_set(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
@@ -72,9 +74,9 @@ def cpu_seconds(call: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.process_time() - start
 
 
-def peak_bytes(call: Callable[[], object]) -> int:
+def peak_bytes(call: Callable[[], object], device: torch.device | None = None) -> int:
     """The most that torch's allocator holds for the call at once."""
-    if torch.get_default_device().type == "cuda":
+    if device is not None and device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()
@@ -95,7 +97,7 @@ def recorded() -> list[dict[str, str]]:
         return [{key: value for key, value in row.items() if value} for row in csv.DictReader(file)]
 
 
-def record(suite: str, rows: Sequence[Row]) -> None:
+def record(suite: str, rows: Sequence[Row], device: str = "cpu") -> None:
     """Print the rows, and put them and the hardware in results.csv, replacing the suite's."""
     rows = [
         {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
@@ -105,12 +107,15 @@ def record(suite: str, rows: Sequence[Row]) -> None:
     for row in rows:
         table.add_row(*(str(row.get(column.header, "")) for column in table.columns))
     Console(width=240).print(table)
-    kept = [row for row in recorded() if row["suite"] != suite]
+    kept = [row for row in recorded() if (row["suite"], row["device"]) != (suite, device)]
     everything = sorted(
-        [*kept, *({"suite": suite} | machine() | row for row in rows)], key=lambda row: row["suite"]
+        [*kept, *({"suite": suite} | machine(device) | row for row in rows)],
+        key=lambda row: (row["device"], row["suite"]),
     )
     with RESULTS.open("w", newline="") as file:
-        columns = dict.fromkeys(["suite", *machine(), *(key for row in everything for key in row)])
+        columns = dict.fromkeys(
+            ["suite", *machine(device), *(key for row in everything for key in row)]
+        )
         writer = csv.DictWriter(file, list(columns), lineterminator="\n")
         writer.writeheader()
         writer.writerows(everything)
