@@ -1,46 +1,66 @@
 """What the library adds to the user's own model: time outside it, memory, traffic and import."""
 
+import contextlib
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import fastforget as ff
 from bench import zoo
-from bench.timing import Row, once, peak_bytes, race, record
+from bench.timing import Row, clock, once, peak_bytes, race, record
 from fastforget.experiments import models, training
+from fastforget.instant.edit import Edit
 
 
 class Stopwatch:
-    """Times a model's forward passes, in any copy of it, and every backward pass."""
+    """Times a model's forward passes, in any copy of it, and every backward pass.
+
+    The library's own hooks and edits run inside a forward pass, and are taken off.
+    """
 
     seconds = 0.0
 
     @classmethod
     def start(cls, *_: object) -> None:
-        cls.seconds -= once(lambda: None)[1] + time.perf_counter()
+        cls.seconds -= clock()
 
     @classmethod
     def stop(cls, *_: object) -> None:
-        cls.seconds += once(lambda: None)[1] + time.perf_counter()
+        cls.seconds += clock()
+
+    @classmethod
+    def counting(cls, function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        def timed(*arguments: object, **keywords: object) -> object:
+            found, seconds = once(lambda: function(*arguments, **keywords))
+            cls.seconds += sign * seconds
+            return found
+
+        return timed
 
     @classmethod
     def share(cls, job: Callable[[], object]) -> tuple[float, float]:
         """The job's seconds, and the percentage of them inside the model."""
-        engine = torch.autograd._engine_run_backward
 
-        def timed(*arguments: object, **keywords: object) -> object:
-            cls.start()
-            found = engine(*arguments, **keywords)
-            cls.stop()
-            return found
+        def discounting(register: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda module, hook, **how: register(module, cls.counting(hook, -1), **how)
 
-        cls.seconds, torch.autograd._engine_run_backward = 0.0, timed
-        seconds = once(job)[1]
-        torch.autograd._engine_run_backward = engine
+        changes = [
+            (torch.autograd, "_engine_run_backward", partial(cls.counting, sign=1)),
+            (Edit, "forward", partial(cls.counting, sign=-1)),
+            (nn.Module, "register_forward_hook", discounting),
+            (nn.Module, "register_forward_pre_hook", discounting),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, change in changes:
+                stack.enter_context(mock.patch.object(owner, name, change(getattr(owner, name))))
+            cls.seconds = 0.0
+            seconds = once(job)[1]
         return seconds, 100 * cls.seconds / seconds
 
 
@@ -66,10 +86,15 @@ def inside_the_model(device: torch.device, pixels: int, count: int) -> Iterator[
     }
     for name, job in jobs.items():
         seconds, share = Stopwatch.share(job)
-        if seconds < 3:  # then loading the libraries' kernels, on first use, would count for much
+        if device.type == "cuda" and seconds < 9:  # the first call loads and compiles kernels
             seconds, share = Stopwatch.share(job)
         task = f"{name}, ResNet-18, {count} at {pixels} pixels"
         yield {"task": task, "seconds": seconds, "percent_in_model": share}
+    if device.type == "cuda":  # the stopwatch waits for the GPU at every turn
+        for hooks in (model._forward_pre_hooks, model._forward_hooks):
+            hooks.clear()
+        task = f"instantforget without the stopwatch, ResNet-18, {count} at {pixels} pixels"
+        yield {"task": task, "seconds": race({task: jobs["instantforget"]}, 3)[task]}
 
 
 def streaming() -> Iterator[Row]:

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 Name = TypeVar("Name")
 
 
-def _clock() -> float:
+def clock() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -30,9 +30,9 @@ def _clock() -> float:
 
 def once(call: Callable[[], object]) -> tuple[object, float]:
     """The call's result, and the seconds that it took."""
-    start = _clock()
+    start = clock()
     result = call()
-    return result, _clock() - start
+    return result, clock() - start
 
 
 def race(calls: Mapping[Name, Callable[[], object]], rounds: int = 7) -> dict[Name, float]:
@@ -45,10 +45,10 @@ def race(calls: Mapping[Name, Callable[[], object]], rounds: int = 7) -> dict[Na
     times: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            start = _clock()
+            start = clock()
             for _ in range(repeats[name]):
                 call()
-            times[name].append((_clock() - start) / repeats[name])
+            times[name].append((clock() - start) / repeats[name])
     return {name: statistics.median(values) for name, values in times.items()}
 
 

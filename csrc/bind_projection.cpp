@@ -69,13 +69,14 @@ void smooth_logits(py::handle out, py::handle logits, py::handle coordinates, py
 }
 
 // `out` holds the logits' gradient, and below it the directions' if that is wanted.
-void smooth_backward(py::handle out, py::handle grad, py::handle logits, py::handle coordinates,
-                     py::handle directions, py::handle seed, float gain, float threshold,
-                     bool edit_all, float noise, int64_t samples, std::string_view aggregate,
-                     bool of_directions) {
+void smooth_backward(py::handle out, py::handle grad, py::handle pooled, py::handle logits,
+                     py::handle coordinates, py::handle directions, py::handle seed, float gain,
+                     float threshold, bool edit_all, float noise, int64_t samples,
+                     std::string_view aggregate, bool of_directions) {
   SmoothBackward job;
   read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
   job.grad = Argument(grad, "grad").rows(kAny, job.out.width);
+  job.pooled = Argument(pooled, "pooled").rows(job.grad.rows, job.out.width);
   const View both = job.out;
   job.out.rows = job.grad.rows;
   read_products(job, logits, coordinates, directions);

@@ -39,7 +39,8 @@ struct SmoothLogits : Smooth {
 
 // `out` receives the gradient of the logits.
 struct SmoothBackward : SmoothLogits {
-  View grad, of_directions;  // the second is optional
+  View grad, pooled;
+  View of_directions;  // optional
 };
 
 constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any size

@@ -10,14 +10,11 @@ namespace {
 
 constexpr double kExpCost = 20, kNormalCost = 40;  // in multiply-adds
 
-// One thread's state.
-class Smoother {
+// Makes the draws of one row at a time.
+class Draws {
  public:
-  Smoother(const Smooth& job, const Matrix& directions)
-      : job_(job),
-        directions_(directions),
-        pool_(job.out.width, job.pooling),
-        noise_(1, directions.rows + 3) {}
+  Draws(const Smooth& job, const Matrix& directions)
+      : job_(job), directions_(directions), noise_(1, directions.rows + 3) {}
 
   // Turns `coordinates` into the weights that all draws share, and moves `logits` by them.
   void start_row(int64_t row, float* logits, float* coordinates) {
@@ -46,13 +43,25 @@ class Smoother {
     combine(bases, count, {noise(), 1, kLanes}, directions_, draws);
   }
 
-  const float* pooled() {
-    return pool_(samples(), [&](auto... arguments) { make(arguments...); });
-  }
+ private:
+  const Smooth& job_;
+  const Matrix& directions_;
+  Buffer<Floats> noise_;
+  int64_t row_;
+  const float* logits_;
+  bool noisy_;
+};
 
+// One thread's state.
+class Smoother {
+ public:
+  Smoother(const Smooth& job, const Matrix& directions)
+      : out_(job.out), draws_(job, directions), pool_(job.out.width, job.pooling) {}
+
+  // Overwrites `logits` and `coordinates`.
   void smooth_row(int64_t row, float* logits, float* coordinates) {
-    start_row(row, logits, coordinates);
-    write_row(job_.out, row, pooled());
+    draws_.start_row(row, logits, coordinates);
+    write_row(out_, row, pool_(draws_.samples(), [&](auto... wanted) { draws_.make(wanted...); }));
   }
 
   static double cost(const Smooth& job, int64_t rank) {
@@ -61,13 +70,9 @@ class Smoother {
   }
 
  private:
-  const Smooth& job_;
-  const Matrix& directions_;
+  const View& out_;
+  Draws draws_;
   Pool pool_;
-  Buffer<Floats> noise_;
-  int64_t row_;
-  const float* logits_;
-  bool noisy_;
 };
 
 void smooth_logits(const SmoothLogits& job) {

@@ -14,7 +14,7 @@ class Spreader {
  public:
   Spreader(const SmoothBackward& job, const Matrix& directions)
       : job_(job),
-        smoother_(job, directions),
+        source_(job, directions),
         rank_(directions.rows),
         width_(directions.width),
         stride_(spaced(width_)),
@@ -29,18 +29,18 @@ class Spreader {
   // Adds this row's part of the directions' gradient to `sums`, unless that is null.
   void spread_row(int64_t row, float* const* sums) {
     read_row(job_.logits, row, logits_), read_row(job_.coordinates, row, coordinates_);
-    smoother_.start_row(row, logits_, coordinates_);
-    const int64_t samples = smoother_.samples();
+    source_.start_row(row, logits_, coordinates_);
+    const int64_t samples = source_.samples();
     prepare(row, samples);
     for (int64_t first = 0; first < samples; first += kLanes) {
       const int count = smaller<int64_t>(kLanes, samples - first);
-      smoother_.make(first, count, draws_);
+      source_.make(first, count, draws_);
       for (int i = 0; i < count; ++i) {
         to_gradient(draws_[i]);
         add_rows(total_, total_, draws_[i], width_);
       }
-      if (sums && smoother_.noisy())
-        combine(sums, rank_, {smoother_.noise(), kLanes, 1}, rows_from(draws_[0], count), sums);
+      if (sums && source_.noisy())
+        combine(sums, rank_, {source_.noise(), kLanes, 1}, rows_from(draws_[0], count), sums);
     }
     if (sums) combine(sums, rank_, {coordinates_, 1, 0}, rows_from(total_, 1), sums);
     write_row(job_.out, row, total_);
@@ -62,11 +62,11 @@ class Spreader {
       store(grad_ + i, load(grad_ + i) * (1.0f / samples)), store(total_ + i, Floats{});
     });
     if (job_.pooling == Pooling::logits) return;
-    const float* pooled = smoother_.pooled();
+    read_row(job_.pooled, row, pooled_);
     Floats least{};
     each_vector([&](int64_t i) {
       // A class that is masked in every draw gets no gradient, where -inf - -inf would give NaN.
-      const Floats value = load(pooled + i), finite = value == -kInfinity ? Floats{} : value;
+      const Floats value = load(pooled_ + i), finite = value == -kInfinity ? Floats{} : value;
       store(pooled_ + i, finite), least = smaller(finite, least);
     });
     // Unless a probability is near underflow, exp(z - pooled) is the softmax times exp(-pooled).
@@ -102,7 +102,7 @@ class Spreader {
   }
 
   const SmoothBackward& job_;
-  Smoother smoother_;
+  Draws source_;
   const int64_t rank_, width_, stride_;
   Buffer<> memory_, coordinates_;
   float *draws_[kLanes], *logits_, *grad_, *pooled_, *softmax_, *total_;
@@ -116,7 +116,7 @@ void smooth_backward(const SmoothBackward& job) {
   const bool summed = job.of_directions.data;
   const int64_t parts = summed ? smaller<int64_t>(rows, 16) : rows;
   const Buffer<> sums(summed ? parts * rank : 0, stride);
-  const double cost = 2 * Smoother::cost(job, rank) * rows / parts;
+  const double cost = 1.5 * Smoother::cost(job, rank) * rows / parts;
   in_parallel(parts, cost, [&](int64_t part, int64_t end) {
     Spreader spreader(job, directions);
     const Buffer<float*> own(summed, rank);

@@ -56,38 +56,37 @@ def _differentiable(*arguments: Any) -> Tensor:
     return smooth(*products(*tensors), seed, *plan).to(tensors[0].dtype)
 
 
-def _on_kernels(rows: Tensor, *rest: Any) -> tuple[Tensor, Products]:
-    *operands, seed, plan = rest
-    found = (products if rows.is_cpu else gpu_kernels().products)(rows, *operands)
-    return smooth.fill(torch.empty_like(found[0], dtype=rows.dtype), *found, seed, *plan), found
+def _fused_products(rows: Tensor, *operands: Any) -> Products:
+    return (products if rows.is_cpu else gpu_kernels().products)(rows, *operands)
 
 
 class _Smooth(torch.autograd.Function):
     """One node in autograd's graph, for gradients of the rows and the head."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        pooled, found = _on_kernels(*arguments)
-        *tensors, ctx.plan = arguments
-        ctx.save_for_backward(*tensors, *found)
-        return pooled
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        *operands, seed, ctx.plan = rest
+        # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
+        ready = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
+        found = _fused_products(rows, ready, *operands)
+        pooled = smooth.fill(torch.empty_like(found[0]), *found, seed, *ctx.plan)
+        ctx.save_for_backward(rows, weight, *operands, seed, ready, pooled, *found)
+        return pooled.to(rows.dtype, copy=True)  # which the caller may then change in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, bias, U, center, seed, *found = ctx.saved_tensors
+        rows, weight, bias, U, center, seed, ready, pooled, *found = ctx.saved_tensors
         needed = ctx.needs_input_grad
         if torch.is_grad_enabled() or not is_unobserved(grad):
             arguments = (rows, weight, bias, U, center, seed, ctx.plan)
             return tuple(pull_back(_differentiable, arguments, needed)[1](grad))
-        # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
-        dtype = rows.dtype if rows.is_cuda and rows.dtype == weight.dtype else torch.float32
-        both = smooth_backward(grad, *found, seed, *ctx.plan, needed[1])
+        both = smooth_backward(grad, pooled, *found, seed, *ctx.plan, needed[1])
         of_logits, of_directions = both.tensor_split([len(grad)]) if needed[1] else (both, both)
         grads: list[Tensor | None] = [None] * len(needed)
         with without_autocast(grad):
-            narrow = of_logits.to(dtype)
+            narrow = of_logits.to(dtype := ready.dtype)
             if needed[0]:
-                grads[0] = _through_edit(narrow @ weight.to(dtype), U, found[1], ctx.plan)
+                grads[0] = _through_edit(narrow @ ready, U, found[1], ctx.plan)
             if needed[1]:
                 grads[1] = (U.float() @ of_directions).T.to(dtype).addmm(narrow.T, rows.to(dtype))
             if needed[2]:
@@ -117,7 +116,8 @@ def through_linear(
     arguments = (*trainable, U, center, seed, plan)
     fused = has_kernel(h, U) and h.numel()
     if fused and is_unobserved(*trainable, U, center):
-        pooled = _on_kernels(*arguments)[0]
+        found = _fused_products(*trainable, U, center)
+        pooled = smooth.fill(torch.empty_like(found[0], dtype=h.dtype), *found, seed, *plan)
     elif fused and is_unobserved(U, center) and is_unobserved(*trainable, ignoring_autograd=True):
         pooled = _Smooth.apply(*arguments)
     else:

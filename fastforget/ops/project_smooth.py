@@ -72,15 +72,15 @@ def project_smooth(
     linear = None if head is None else as_linear(head)
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
     unobserved, plan = is_unobserved(h, U, center), None
-    if unobserved:
-        try:
+    try:
+        if unobserved or not torch.compiler.is_compiling():
             plan = _cached_plan(*settings)
-            if out is None and h.is_cpu and (head is None or linear is not None):
-                result = _in_one_native_call(h, U, center, linear, plan, generator)
-                if result is not None:
-                    return result
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
-            pass  # The extension refuses bad arguments; the checks below say what is wrong.
+        if unobserved and out is None and h.is_cpu and (head is None or linear is not None):
+            result = _in_one_native_call(h, U, center, linear, plan, generator)  # type: ignore[arg-type]
+            if result is not None:
+                return result
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
+        pass  # The extension refuses bad arguments; the checks below say what is wrong.
 
     check_basis("U", U, h)
     if center is not None:

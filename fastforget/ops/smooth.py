@@ -73,8 +73,11 @@ def check(logits: Tensor, coordinates: Tensor, directions: Tensor, *rest: Any) -
     check_choice("aggregate", rule, aggregate.RULES)
 
 
-def backward_reference(grad: Tensor, *rest: Any) -> Tensor:
-    """The gradient of the logits, and below it that of the directions, if the last flag is set."""
+def backward_reference(grad: Tensor, pooled: Tensor, *rest: Any) -> Tensor:
+    """The gradient of the logits, and below it that of the directions, if the last flag is set.
+
+    `pooled` is the forward pass's result, unrounded. With it the kernels make each draw only once.
+    """
     *arguments, of_directions = rest
     arguments[:3] = [x.to(working_dtype(grad)) for x in arguments[:3]]
     needed = [True, False, of_directions] + [False] * (len(arguments) - 3)
@@ -83,16 +86,17 @@ def backward_reference(grad: Tensor, *rest: Any) -> Tensor:
     return torch.cat([x for x in found if x is not None])
 
 
-def _allocate_gradients(grad: Tensor, _: Tensor, coordinates: Tensor, *rest: Any) -> Tensor:
-    rows, rank = coordinates.shape
+def _allocate_gradients(grad: Tensor, *rest: Any) -> Tensor:
+    rows, rank = rest[2].shape
     return grad.new_empty(
         rows + (rank if rest[-1] else 0), grad.shape[1], dtype=working_dtype(grad)
     )
 
 
-def _check_backward(grad: Tensor, logits: Tensor, *rest: Any) -> None:
+def _check_backward(grad: Tensor, pooled: Tensor, logits: Tensor, *rest: Any) -> None:
     check(logits, *rest[:-1])
     check_shape("grad", grad, logits, logits.shape)
+    check_shape("pooled", pooled, logits, logits.shape)
 
 
 def backward(grad: Tensor, arguments: Sequence[Any], needed: Sequence[bool]) -> list[Tensor | None]:
@@ -101,7 +105,8 @@ def backward(grad: Tensor, arguments: Sequence[Any], needed: Sequence[bool]) -> 
     if not (rows := grad.shape[0]):
         found[:3] = map(torch.zeros_like, arguments[:3])
         return found
-    both = smooth_backward(grad, *arguments, needed[2])
+    pooled = smooth(arguments[0].to(working_dtype(grad)), *arguments[1:])
+    both = smooth_backward(grad, pooled, *arguments, needed[2])
     found[0], found[2] = (both[:rows], both[rows:]) if needed[2] else (both, None)
     if needed[1]:
         found[1] = moved = F.linear(both[:rows], directions.to(both.dtype)).mul_(gain)
@@ -123,10 +128,10 @@ smooth = Operator(
     ranked=1,
 )
 smooth_backward = Operator(
-    f"smooth_backward(Tensor grad, {_ARGUMENTS}, bool of_directions) -> Tensor",
+    f"smooth_backward(Tensor grad, Tensor pooled, {_ARGUMENTS}, bool of_directions) -> Tensor",
     reference=backward_reference,
     cpu=native.smooth_backward,
     allocate=_allocate_gradients,
     check=_check_backward,
-    ranked=2,
+    ranked=3,
 )

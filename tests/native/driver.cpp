@@ -71,10 +71,10 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
     logits.print("smooth");
     Array coordinates(rows, rank), directions(rank, classes), spread(rows, classes),
         sums(rank, classes);
-    FF_KERNELS.smooth_backward(
-        {{{spread.view, steering, 21, pooling}, given.view, coordinates.view, directions.view},
-         grad.view,
-         sums.view});
+    const SmoothLogits forward{
+        {spread.view, steering, 21, pooling}, given.view, coordinates.view, directions.view};
+    FF_KERNELS.smooth_logits(forward);
+    FF_KERNELS.smooth_backward({forward, grad.view, spread.view, sums.view});
     spread.print("smooth_backward"), sums.print("smooth_backward");
     FF_KERNELS.aggregate({logits.view, stacked.view, pooling});
     logits.print("aggregate");

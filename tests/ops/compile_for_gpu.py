@@ -66,7 +66,7 @@ def launch_all():
         )
         products = gpu.products(h, weight, None, U, None)
         arguments = (*products, seed, -0.9, 0.5, False, 0.1, 64, rule)
-        gpu.smooth_backward(torch.empty(rows + rank, classes), products[0], *arguments, True)
+        gpu.smooth_backward(torch.empty(rows + rank, classes), *[products[0]] * 2, *arguments, True)
         gpu.smooth(products[0], *arguments)
     for dtype, classes in [(torch.float32, 10), (torch.bfloat16, 1024), (torch.float32, 20_000)]:
         logits, saved = torch.empty(64, classes, dtype=dtype), torch.empty(67)

@@ -21,7 +21,9 @@ def every_operator(h, U, head, labels):
         ff.project_smooth(h, U.repeat(1, 4) / 2),
         ff.project_smooth(h, U, torch.tanh),
         ff.saliency_mask([h * 0 + 1e3], "stochastic").bits,
-        smooth_backward(h, h, h @ U, U.T, None, -1.0, 0.5, False, 0.0, 1, "probs", True),
+        smooth_backward(
+            h, h.log_softmax(1), h, h @ U, U.T, None, -1.0, 0.5, False, 0.0, 1, "probs", True
+        ),
         confusion_backward(h, labels, confusion_forward(h, labels), h[0, 0]),
         ff.confusion_loss(h, labels),
         param,

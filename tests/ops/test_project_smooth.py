@@ -151,7 +151,9 @@ def test_fused_gradients_under_a_fixed_basis(device, dtype, classes, settings):
 
 def test_gradients_do_not_depend_on_the_threads():
     h, U, head = torch.randn(700, 40, requires_grad=True), basis(40, 5), nn.Linear(40, 33)
-    arguments = [x.detach() for x in (head(h), head(h), h @ U, (head.weight @ U).T)]
+    arguments = [
+        x.detach() for x in (head(h), head(h).log_softmax(1), head(h), h @ U, (head.weight @ U).T)
+    ]
     settings = (torch.tensor([1]), -0.5, 0.3, False, 0.5, 9, "probs", True)
     found = []
     for threads in (3, torch.get_num_threads()):

@@ -57,8 +57,9 @@ def test_the_kernel_for_many_narrow_rows_matches_reference(data):
 
 
 def assert_gradients_match(backend, grad, arguments, of_directions=True):
-    found = backend.run(smooth.smooth_backward, grad, *arguments, of_directions)
-    exact = smooth.backward_reference(*in_float64([grad, *arguments]), of_directions)
+    pooled = smooth.reference(*in_float64(arguments)).to(grad.device, torch.float32)
+    found = backend.run(smooth.smooth_backward, grad, pooled, *arguments, of_directions)
+    exact = smooth.backward_reference(*in_float64([grad, pooled, *arguments]), of_directions)
     # A draw's share is an exp of its logits, whose rounding in float32 grows with their size.
     largest = arguments[0].float().nan_to_num(neginf=0).abs().max().item() + 4 * arguments[7]
     error = 1e-6 * max(4, largest) * max(1, exact.abs().max().item(), grad.abs().max().item())
@@ -143,7 +144,7 @@ def test_opcheck(device):
     tensors = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     settings = (torch.tensor([3], device=device), -0.6, 0.5, False, 0.9, 9, "probs")
     torch.library.opcheck(smooth.smooth.overload, (*tensors, *settings))
-    constants = [x.detach() for x in (tensors[0], *tensors)]
+    constants = [x.detach() for x in (tensors[0], smooth.smooth(*tensors, *settings), *tensors)]
     torch.library.opcheck(smooth.smooth_backward.overload, (*constants, *settings, True))
     stacked = torch.randn(4, 3, 5, device=device, requires_grad=True)
     torch.library.opcheck(aggregate.aggregate.overload, (stacked, "probs"))

@@ -38,7 +38,7 @@ class Launch:
     ) -> None:
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         self.options = {"num_warps": warps, "num_stages": stages}
-        self.fixed = [fixed[name] for name in kernel.arg_names[-len(fixed) :]]
+        self.fixed = [fixed[name] for name in kernel.arg_names if name in fixed]
         self.compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, tensors: Sequence[Any], *floats: float) -> None:

@@ -14,7 +14,6 @@ from torch import Tensor
 from fastforget.ops.gpu.common import exp, load, thin_dot
 from fastforget.ops.gpu.draws import draw_weights, drawn_logits, is_gated, log_sums, row_logits
 from fastforget.ops.gpu.launch import Launch, block_size, planned
-from fastforget.ops.gpu.smoothing import smooth
 
 _MOST_SUMS = 2**24  # floats, over all programs
 
@@ -158,14 +157,16 @@ def _plan(
 
 def smooth_backward(out: Tensor, grad: Tensor, *arguments: Any) -> None:
     *tensors, seed, gain, threshold, edit_all, noise, samples, rule, summed = arguments
-    tensors = [x.contiguous() for x in tensors]
-    (rows, classes), rank = grad.shape, tensors[1].shape[1]
-    pooled = None if rule == "logits" else out.new_empty(rows, classes)
-    if pooled is not None:
-        smooth(pooled, *tensors, *arguments[3:-1])
+    pooled, *products = (x.contiguous() for x in tensors)
+    (rows, classes), rank = grad.shape, products[1].shape[1]
     launch = _plan(rows, classes, rank, samples if noise else 1, edit_all, rule, summed)
     sums = out.new_zeros(launch.grid[0], rank, classes) if summed else None
-    operands = (grad.contiguous(), pooled, *tensors, seed if noise else None)
+    operands = (
+        grad.contiguous(),
+        None if rule == "logits" else pooled,
+        *products,
+        seed if noise else None,
+    )
     launch((out, sums, *operands), gain, threshold, noise)
     if sums is not None:
         torch.sum(sums, 0, out=out[rows:])
