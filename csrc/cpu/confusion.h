@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/rows.h"
+#include "cpu/products.h"
 #include "cpu/softmax.h"
 
 namespace ff {
@@ -10,43 +10,55 @@ namespace {
 
 constexpr int64_t kNarrow = 48;  // up to this many classes, a lane holds a row and not a class
 
-// kLanes rows, turned so that each vector holds one class.
-class Columns {
+// Up to kLanes narrow rows, end to end. Writes run past a row's end, so rows go in order.
+class Block {
  public:
-  explicit Columns(const View& logits) : logits_(logits), classes_(logits.width) {}
+  explicit Block(int64_t classes) : classes_(classes) {}
 
-  void read(int64_t first, int64_t count) {
-    for (int64_t r = 0; r < kLanes; ++r) read_row(logits_, first + smaller(r, count - 1), rows_[r]);
-    turn(&rows_[0][0], kNarrow, data(), kLanes, kLanes, classes_);
+  void read(const View& from, int64_t first, int64_t count) {
+    if (is_dense(from)) return read_row(joined(from, first, count), 0, values);
+    for (int64_t r = 0; r < count; ++r) read_row(from, first + r, values + r * classes_);
   }
 
-  void write(const View& to, int64_t first, int64_t count) {
-    turn(data(), kLanes, &rows_[0][0], kNarrow, classes_, kLanes);
-    for (int64_t r = 0; r < count; ++r) write_row(to, first + r, rows_[r]);
+  void write(const View& to, int64_t first, int64_t count) const {
+    if (is_dense(to)) return write_row(joined(to, first, count), 0, values);
+    for (int64_t r = 0; r < count; ++r) write_row(to, first + r, values + r * classes_);
   }
 
-  float* data() { return reinterpret_cast<float*>(columns); }
-
-  Floats columns[kNarrow] = {};
-
- private:
-  static FF_INLINE void turn(const float* from, int64_t from_stride, float* to, int64_t to_stride,
-                             int64_t height, int64_t width) {
-    for (int64_t r = 0; r < height; r += 4)
-      for (int64_t c = 0; c < width; c += 4) {
+  // Gives each class a vector, and each row a lane.
+  void turn(Floats* columns) const {
+    for (int64_t r = 0; r < kLanes; r += 4)
+      for (int64_t c = 0; c < classes_; c += 4) {
         Quad block[4];
         FF_UNROLL
-        for (int i = 0; i < 4; ++i) block[i] = load<Quad>(from + (r + i) * from_stride + c);
+        for (int i = 0; i < 4; ++i) block[i] = load<Quad>(values + (r + i) * classes_ + c);
         transpose(block);
         FF_UNROLL
-        for (int i = 0; i < 4; ++i) store(to + (c + i) * to_stride + r, block[i]);
+        for (int i = 0; i < 4; ++i) store(reinterpret_cast<float*>(columns + c + i) + r, block[i]);
       }
   }
 
-  const View& logits_;
+  float values[kLanes * (kNarrow + 1)] = {};
+
+ private:
+  static bool is_dense(const View& view) {
+    return view.dims == 1 && view.leading[0].stride == view.width * view.step;
+  }
+
+  const View& joined(const View& view, int64_t first, int64_t count) const {
+    joined_.data = row_address(view, first), joined_.type = view.type;
+    joined_.width = count * classes_, joined_.step = view.step;
+    return joined_;
+  }
+
   const int64_t classes_;
-  float rows_[kLanes][kNarrow] = {};
+  mutable View joined_;  // kept, since a View is too large to make for each block
 };
+
+FF_INLINE void store_first(float* to, int64_t count, Floats values) {
+  if (count == kLanes) return store(to, values);
+  scatter<Type::f32>(reinterpret_cast<char*>(to), 4, count, values);
+}
 
 // Sums over rows of logsumexp(z) - z[label], and of logsumexp(z) - mean(z).
 struct Errors {
@@ -55,20 +67,21 @@ struct Errors {
 
 inline Errors narrow_errors(const Confusion& job, int64_t begin, int64_t end) {
   const int64_t classes = job.logits.width;
-  Columns tile(job.logits);
-  Floats right{}, all{};
+  Block block(classes);
+  Floats columns[kNarrow], right{}, all{};
   for (; begin < end; begin += kLanes) {
     const int64_t count = smaller<int64_t>(kLanes, end - begin);
-    tile.read(begin, count);
+    block.read(job.logits, begin, count);
+    block.turn(columns);
     Floats peak = splat(kLowest), total{}, own{};
-    for (int64_t c = 0; c < classes; ++c)
-      peak = larger(tile.columns[c], peak), total += tile.columns[c];
-    for (int64_t r = 0; r < count; ++r) own[r] = tile.columns[job.labels[begin + r]][r];
-    const Floats spread = logarithm(exponentiate_all(tile.data(), classes, peak));
+    for (int64_t c = 0; c < classes; ++c) peak = larger(columns[c], peak), total += columns[c];
+    for (int64_t r = 0; r < count; ++r) own[r] = block.values[r * classes + job.labels[begin + r]];
+    const Floats spread =
+        logarithm(exponentiate_all(reinterpret_cast<float*>(columns), classes, peak));
     const Ints live = lane_numbers() < static_cast<uint32_t>(count);
     right += live ? peak - own + spread : Floats{};
     all += live ? peak - total / static_cast<float>(classes) + spread : Floats{};
-    scatter<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count, peak + spread);
+    store_first(job.log_sums + begin, count, peak + spread);
   }
   return {reduce(right, kAdd), reduce(all, kAdd)};
 }
@@ -113,7 +126,7 @@ inline Errors wide_errors(const Confusion& job, int64_t begin, int64_t end) {
       totals[r] = r < count ? reduce(sums[r] + lasts[r], kAdd) : 1;
     const Floats peak = load(peaks), spread = logarithm(load(totals));
     right += peak - load(owns) + spread, all += peak - load(means) + spread;
-    scatter<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count, peak + spread);
+    store_first(job.log_sums + begin, count, peak + spread);
   }
   return {reduce(right, kAdd), reduce(all, kAdd)};
 }
@@ -129,7 +142,7 @@ void each_row_block(const View& logits, int64_t block_rows, Body body) {
 }
 
 FF_INLINE int64_t rows_a_block(const View& logits) {
-  return logits.width <= kNarrow ? 128 : logits.width <= 2048 ? 16 : 2;
+  return logits.width <= kNarrow ? 256 : logits.width <= 2048 ? 16 : 2;
 }
 
 void confusion_forward(const Confusion& job) {
@@ -170,15 +183,17 @@ void confusion_backward(const Confusion& job) {
       }
       return;
     }
-    Columns tile(job.logits);
-    for (float* z = tile.data(); begin < end; begin += kLanes) {
+    Block block(classes), offsets(classes);
+    for (float* z = block.values; begin < end; begin += kLanes) {
       const int64_t count = smaller<int64_t>(kLanes, end - begin);
-      const Floats log_sums =
-          gather<Type::f32>(reinterpret_cast<char*>(job.log_sums + begin), 4, count);
-      tile.read(begin, count);
-      exponentiate_all(z, classes, log_sums, z, right + wrong, -each);
-      for (int64_t r = 0; r < count; ++r) z[job.labels[begin + r] * kLanes + r] += each - right;
-      tile.write(job.gradient, begin, count);
+      for (int64_t r = 0; r < count; ++r)
+        for (int64_t c = 0; c < classes; c += kLanes)
+          store(offsets.values + r * classes + c, splat(-job.log_sums[begin + r]));
+      block.read(job.logits, begin, count);
+      add_rows(z, z, offsets.values, count * classes);
+      exponentiate_all(z, padded(count * classes) / kLanes, Floats{}, z, right + wrong, -each);
+      for (int64_t r = 0; r < count; ++r) z[r * classes + job.labels[begin + r]] += each - right;
+      block.write(job.gradient, begin, count);
     }
   });
 }

@@ -20,19 +20,37 @@ inline void through_head(const float* const* x, int64_t rows, const View& weight
   });
 }
 
+// Fills `coordinates [rows, rank]`, and returns whether any row is to be moved.
+inline bool find_coordinates(const SmoothHead& job, const Matrix& basis, float* coordinates) {
+  const Matrix center(job.center);
+  const int64_t rows = job.h.rows, rank = basis.rows;
+  Tile tile(job.h, center, rows);
+  for (int64_t first = 0; first < rows; first += kTile) {
+    const int count = smaller<int64_t>(kTile, rows - first);
+    tile.read(first, count);
+    dots(tile.centered, count, basis, rank, coordinates + first * rank, rank);
+  }
+  bool moved = job.steering.edit_all;
+  for (int64_t i = 0; i < rows; ++i)
+    moved |= is_gated(__builtin_fabsf(coordinates[i * rank]), job.steering);
+  return moved;
+}
+
 // Reading the weights costs the most, so the rows and the basis go through them together.
 inline void smooth_few_rows(const SmoothHead& job) {
   const int64_t rows = job.h.rows, d = job.h.width, classes = job.out.width,
                 width = padded(classes);
-  // A single draw is edited first, and then needs no directions.
-  const int64_t rank = job.samples == 1 ? 0 : job.basis.rows;
-  const Matrix basis(rank ? job.basis : View()), center(job.center), bias(job.bias);
+  // A single draw is edited first, and needs no directions. Nor do rows of which none is gated.
+  const bool single = job.samples == 1;
+  const Matrix basis(single ? View() : job.basis), bias(job.bias);
+  const Buffer<> coordinates(rows, basis.rows);
+  const int64_t rank = !single && find_coordinates(job, basis, coordinates) ? basis.rows : 0;
   const Buffer<> features(rows, spaced(d)), products(rows + rank, width);
   const Buffer<const float*> x(1, rows + rank);
   for (int64_t i = 0; i < rows + rank; ++i)
     x[i] = i < rows ? features + i * spaced(d) : basis[i - rows];
   for (int64_t i = 0; i < rows; ++i) read_row(job.h, i, features + i * spaced(d));
-  if (!rank) {
+  if (single) {
     const View own = view_of(features, rows, d, spaced(d));
     edit({own, own, job.basis, job.basis, job.center, View(), View(), job.steering});
   }
@@ -41,11 +59,6 @@ inline void smooth_few_rows(const SmoothHead& job) {
     add_rows(products + i * width, products + i * width, bias[0], width);
   const View logits = view_of(products, rows, classes, width);
   if (!rank) return aggregate({job.out, logits, job.pooling});
-
-  for (int64_t i = 0; center && i < rows; ++i)
-    for (int64_t j = 0; j < d; ++j) features[i * spaced(d) + j] -= center[0][j];
-  const Buffer<> coordinates(rows, rank);
-  dots(x, rows, basis, rank, coordinates, rank);
   smooth_logits({job, logits, view_of(coordinates, rows, rank, rank),
                  view_of(products + rows * width, rank, classes, width)});
 }

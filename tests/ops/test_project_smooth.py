@@ -38,7 +38,7 @@ def test_linear_head_follows_the_paper_draw_for_draw(instruction_set, data):
     h = data.draw(some.tensors([rows, d], data.draw(some.dtypes)))
     U, center, head = basis(d, k), torch.randn(d), nn.Linear(d, classes)
     head.requires_grad_(data.draw(st.booleans()))
-    alpha, tau = data.draw(st.tuples(st.sampled_from([0, 0.6, 1]), st.sampled_from([0, 0.9])))
+    alpha, tau = data.draw(st.tuples(st.sampled_from([0, 0.6, 1]), st.sampled_from([0, 0.9, 50])))
     project, rule = data.draw(st.tuples(st.sampled_from(["gated", "all"]), some.rules))
     settings = {"alpha": alpha, "tau": tau, "center": center, "project": project}
     found = ff.project_smooth(
