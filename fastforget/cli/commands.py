@@ -1,13 +1,31 @@
-"""The commands and their options."""
+"""The commands."""
 
 import contextlib
+import functools
+import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+
+import fastforget as ff
+from fastforget.cli.options import (
+    Classes,
+    Columns,
+    Common,
+    Device,
+    Json,
+    Method,
+    Out,
+    Source,
+    TriggerText,
+)
+
+if TYPE_CHECKING:
+    from fastforget.cli.run import Run
 
 app = typer.Typer(
     help="Make a trained PyTorch classifier forget, and see whether it worked.",
@@ -17,45 +35,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Model = Annotated[
-    str,
-    Argument(help="torchvision:NAME, timm:NAME, a Hugging Face name or folder, or module:factory."),
-]
-Source = Annotated[Path, Argument(help="An image folder, or an npz, parquet or CSV file.")]
-Weights = Annotated[Path | None, Option(help="A state_dict or safetensors file for the model.")]
-Out = Annotated[Path, Option(help="The folder for the result and its report.")]
-TriggerText = Annotated[
-    str | None,
-    Option(
-        "--trigger",
-        help="patch, blend, sinusoid or warp, with settings as in 'patch(size=3)'; "
-        "word:TEXT; or module:function.",
-    ),
-]
-Method = Annotated[str, Option(help="auto, a paper's method or a rival.")]
-Label = Annotated[str | None, Option(help="The column that holds the labels.")]
-Names = Annotated[str | None, Option(help="The model's classes in order, separated by commas.")]
-Size = Annotated[
-    int | None, Option(min=1, max=4096, help="Resize images to this many pixels a side.")
-]
-Normalize = Annotated[
-    str | None,
-    Option(
-        help="none, imagenet, or MEAN/STD such as 0.5,0.5,0.5/0.2,0.2,0.2. "
-        "By default the model's own."
-    ),
-]
-Device = Annotated[str, Option(help="cpu, cuda or another torch device.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output.")]
-Classes = Annotated[
-    list[str] | None, Option("--class", help="A forgotten class, by name or number. Repeatable.")
-]
-Columns = Annotated[
-    list[str] | None,
-    Option("--column", help="A forgotten input column, by name or number. Repeatable."),
-]
 
 
 @contextlib.contextmanager
@@ -107,43 +86,48 @@ def reproduce(
         show_reproduction(paper, dataset or (), data, scale, seeds, plots, device, as_json)
 
 
-@app.command()
+def _job(command: Callable[..., int]) -> Callable[..., int]:
+    """Registers `command(run, ...)`, with the common options beside its own, and its exit code."""
+    model, *common = inspect.signature(Common).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def with_common_options(**given: Any) -> None:
+        options = Common(**{option.name: given.pop(option.name) for option in (model, *common)})
+        with _plain_errors(options.as_json):
+            from fastforget.cli.run import Run
+
+            raise typer.Exit(command(Run(options, given["out"]), **given))
+
+    with_common_options.__signature__ = inspect.Signature([model, *own, *common])  # type: ignore[attr-defined]
+    with_common_options.__annotations__ = {p.name: p.annotation for p in (model, *own, *common)}
+    app.command()(with_common_options)
+    return command
+
+
+@_job
 def remove_trigger(
-    model: Model,
+    run: "Run",
     data: Source,
     out: Out,
-    weights: Weights = None,
     trigger: TriggerText = None,
     suspects: Annotated[
         Path | None, Option(help="Inputs that seem to carry an unknown trigger.")
     ] = None,
     method: Method = "auto",
     layer: Annotated[str, Option(help="The module to edit.")] = "auto",
-    label: Label = None,
-    class_names: Names = None,
-    size: Size = None,
-    normalize: Normalize = None,
-    device: Device = "cpu",
-    as_json: Json = False,
-    overwrite: Overwrite = False,
-) -> None:
+) -> int:
     """Remove a backdoor, using clean DATA."""
-    with _plain_errors(as_json):
-        from fastforget.cli import run
-
-        reader = run.start(
-            model, weights, device, size, normalize, label, class_names, out, overwrite
-        )
-        code = run.remove_trigger(reader, data, trigger, suspects, method, layer, out, as_json)
-    raise typer.Exit(code)
+    arguments = (run.reader.model, run.read(data), run.trigger(trigger))
+    job = functools.partial(ff.remove_trigger, *arguments, suspects=run.read(suspects), layer=layer)
+    return run.finish("removing the trigger", lambda: job(method=method), out)
 
 
-@app.command()
+@_job
 def forget(
-    model: Model,
+    run: "Run",
     data: Source,
     out: Out,
-    weights: Weights = None,
     samples: Annotated[
         Path | None, Option(help="The examples to forget; DATA is then the rest.")
     ] = None,
@@ -153,32 +137,31 @@ def forget(
     classes: Classes = None,
     columns: Columns = None,
     method: Method = "auto",
-    label: Label = None,
-    class_names: Names = None,
-    size: Size = None,
-    normalize: Normalize = None,
-    device: Device = "cpu",
-    as_json: Json = False,
-    overwrite: Overwrite = False,
-) -> None:
+) -> int:
     """Forget samples, classes or input columns, using training DATA."""
-    with _plain_errors(as_json):
-        if sum(map(bool, (samples, classes, columns))) != 1 or (holdout and not samples):
-            raise ValueError("give one of --samples (with --holdout), --class and --column")
-        from fastforget.cli import run
+    if sum(map(bool, (samples, classes, columns))) != 1 or (holdout and not samples):
+        raise ValueError("give one of --samples (with --holdout), --class and --column")
+    reader, examples = run.reader, run.read(data)
 
-        reader = run.start(
-            model, weights, device, size, normalize, label, class_names, out, overwrite
-        )
-        code = run.forget(reader, data, samples, holdout, classes, columns, method, out, as_json)
-    raise typer.Exit(code)
+    def job() -> ff.Result:
+        if classes:
+            return ff.forget_class(
+                reader.model, examples, reader.class_numbers(classes), method=method
+            )
+        if columns:
+            return ff.forget_feature(
+                reader.model, examples, reader.column_numbers(columns), method=method
+            )
+        unseen = run.read(holdout)
+        return ff.forget(reader.model, run.read(samples), examples, holdout=unseen, method=method)
+
+    return run.finish("forgetting", job, out)
 
 
-@app.command()
+@_job
 def audit(
-    model: Model,
+    run: "Run",
     test: Source,
-    weights: Weights = None,
     result: Annotated[
         Path | None, Option(help="A saved result, to audit against MODEL as the original.")
     ] = None,
@@ -192,28 +175,23 @@ def audit(
         bool, Option("--durability", help="Repeat after a short fine-tune on --retain.")
     ] = False,
     out: Annotated[Path | None, Option(help="A folder for report.json and report.html.")] = None,
-    label: Label = None,
-    class_names: Names = None,
-    size: Size = None,
-    normalize: Normalize = None,
-    device: Device = "cpu",
-    as_json: Json = False,
-    overwrite: Overwrite = False,
-) -> None:
+) -> int:
     """Measure whether a model has forgotten, on labelled TEST data."""
-    with _plain_errors(as_json):
-        from fastforget.cli import run
+    from fastforget.core.progress import progress_bar
 
-        reader = run.start(
-            model, weights, device, size, normalize, label, class_names, out, overwrite
+    reader, data = run.reader, run.read(test)
+    with progress_bar("auditing"):
+        report = ff.audit(
+            reader.model if result is None else ff.load(result, reader.model),
+            data,
+            forget=run.read(forgotten),
+            retain=run.read(retain),
+            original=None if result is None else reader.model,
+            retrained=None if retrained is None else run.open(retrained).model,
+            trigger=run.trigger(trigger),
+            classes=reader.class_numbers(classes) if classes else None,
+            columns=reader.column_numbers(columns) if columns else None,
+            durability=durability,
+            class_names=reader.class_names,
         )
-        other = (
-            None
-            if retrained is None
-            else run.open_model(model, retrained, device, size, normalize).model
-        )
-        files = {"forget": forgotten, "retain": retain}
-        code = run.audit(
-            reader, test, result, other, trigger, files, classes, columns, durability, out, as_json
-        )
-    raise typer.Exit(code)
+    return run.publish(report, out)
