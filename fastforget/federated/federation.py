@@ -24,6 +24,7 @@ from fastforget.core.task import Past, Task
 from fastforget.core.training import Sgd
 from fastforget.core.updates import moved
 from fastforget.core.weights import digests, plain_weights
+from fastforget.evidence.report import Report
 from fastforget.federated.local import LocalClients
 from fastforget.federated.state import MANIFEST, Folder, State, load_state, save_state
 from fastforget.instant.doubts import NoBackdoorFound
@@ -31,7 +32,7 @@ from fastforget.jobs.forget import check_unseen, checked
 from fastforget.jobs.trigger import check_arguments, remove_known
 from fastforget.jobs.unlearn import unlearn
 from fastforget.ops.checks import check_count, check_number
-from fastforget.result import Result
+from fastforget.result import Result, UnlearningFailed
 from fastforget.triggers import Trigger
 
 Indices = int | Sequence[int]
@@ -207,14 +208,14 @@ class Federation:
         if holdout is not None and isinstance(self._cohort, LocalClients):
             check_unseen(holdout, self._cohort.data)
         if target.columns and state.erasure is not None and edits_of(state.model):
-            state = dataclasses.replace(
-                state, model=without_edits(state.model)
-            )  # one erasure for all
+            # One erasure will stand for the old columns and the new.
+            state = dataclasses.replace(state, model=without_edits(state.model))
         past = Past(self.recipe, state.round, state.history)
         task = Task(state.model, self._cohort, target, holdout, past, state.erasure, self.seed)
         kind = "clients" if target.clients else "samples" if target.samples else "columns"
-        with self._cohort.requiring([*target.clients, *target.samples]):
+        with self._cohort.requiring([*target.clients, *target.samples]), self._metered() as reports:
             result, erasure = unlearn(task, method, f"Forgetting {kind}")
+            reports.append(result.report)
 
         dropped = {
             i: sorted({*state.dropped.get(i, ()), *target.samples.get(i, ())})
@@ -244,8 +245,10 @@ class Federation:
         if trigger is None:
             raise TypeError("trigger must map a batch to a batch, got None")
         check_arguments(trigger, layer)
-        with self._cohort.using(trigger):
-            result = remove_known(self.model, self._cohort, method, layer, federated=True)
+        model = self.model  # fitting earlier triggers again is no part of this request
+        with self._cohort.using(trigger), self._metered() as reports:
+            result = remove_known(model, self._cohort, method, layer, federated=True)
+            reports.append(result.report)
         self._commit(
             dataclasses.replace(self._state, triggers=len(self._triggers) + 1),
             private_copy(result.model),
@@ -303,6 +306,21 @@ class Federation:
         if not any(found.values()):
             raise AlreadyForgotten("these samples have been forgotten already")
         return Target(samples={index: chosen for index, chosen in found.items() if chosen})
+
+    @contextlib.contextmanager
+    def _metered(self) -> Iterator[list[Report]]:
+        """Adds the block's traffic to the reports that it lists, or to that of its failure."""
+        cohort, reports = self._cohort, list[Report]()
+        rounds, sent, absences = cohort.rounds, cohort.bytes, len(cohort.absences)
+        try:
+            yield reports
+        except UnlearningFailed as failure:
+            reports.append(failure.report)
+            raise
+        finally:
+            for report in reports:
+                report.notes += cohort.absences[absences:]
+                report.facts |= {"rounds": cohort.rounds - rounds, "bytes": cohort.bytes - sent}
 
     def _enrol(self, state: State) -> None:
         self._cohort.ids = [index for index in range(self._count) if index not in state.gone]

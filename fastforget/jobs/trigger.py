@@ -70,27 +70,15 @@ def remove_known(
     settings, strict = choose_method(method, METHODS | RIVALS), method == "auto"
     if federated and strict and layer != "auto":
         settings = Restore(check=False)  # with nothing to choose, one exchange is enough
-    rounds, sent, absences = cohort.rounds, cohort.bytes, len(cohort.absences)
     if isinstance(settings, Restore | InstantForget):
-        result = run(
-            model, lambda m: _finish(m, *settings(m, cohort, layer, strict)), strict=strict
-        )
-    elif isinstance(cohort, Ranks):
+        return run(model, lambda m: _finish(m, *settings(m, cohort, layer, strict)), strict=strict)
+    if isinstance(cohort, Ranks):
         raise ValueError("with a process group, method must be a training-free one")
-    else:
-        if isinstance(cohort, Alone):
-            cohort.member.everything()  # training reads the data more than once
-        request, own = SurveyRequest(""), private_copy(model, share_weights=True)
-        target = Target(
-            attacked=Survey(request, own, cohort.total(request, own)).flips.likeliest_target()
-        )
-        result = unlearn(Task(model, cohort, target), settings, "Trigger removal")[0]
-    if federated:
-        result.report.notes += [
-            x for x in cohort.absences[absences:] if x not in result.report.notes
-        ]
-        result.report.facts |= {"rounds": cohort.rounds - rounds, "bytes": cohort.bytes - sent}
-    return result
+    if isinstance(cohort, Alone):
+        cohort.member.everything()  # training reads the data more than once
+    request, own = SurveyRequest(""), private_copy(model, share_weights=True)
+    attacked = Survey(request, own, cohort.total(request, own)).flips.likeliest_target()
+    return unlearn(Task(model, cohort, Target(attacked=attacked)), settings, "Trigger removal")[0]
 
 
 def _finish(model: nn.Module, repairs: list[Repair], report: Report) -> tuple[nn.Module, Report]:

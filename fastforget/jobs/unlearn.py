@@ -47,43 +47,45 @@ FOR_COLUMNS: dict[str, type] = {
 def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
     """For columns, also returns the erasure that keeps them out of later training."""
     named = FOR_COLUMNS if task.target.columns else FOR_EXAMPLES
-    settings, erasures = choose_method(method, named), []
+    settings, erasure = choose_method(method, named), None
 
     def work(original: nn.Module) -> tuple[nn.Module, Report]:
+        nonlocal erasure
         report = Report(title, facts={"method": name_of(settings, named)})
         own = dataclasses.replace(task, model=original)
-        rounds, sent, absences = task.cohort.rounds, task.cohort.bytes, len(task.cohort.absences)
-        if task.target.columns:
-            erasure, chosen = fit_erasure(
-                own, settings if isinstance(settings, Impute) else None, report
-            )
-            erasures.append(erasure)
-        if isinstance(settings, Impute):
-            model = erasing(original, erasure)
-            check_columns(own, report, {}, erasure)
-        else:
-            own.model, own.erasure = _trainable_copy(original), own.erasure or _earlier_erasure(own)
-            model = settings(own, report)
-            # A model retrained on blank columns must see them blank from now on too.
-            blank = (
-                blanking(chosen) if task.target.columns and isinstance(settings, Retrain) else None
-            )
-            if task.target.columns:
-                check_columns(own, report, difference(model, own.model), blank)
-            elif not isinstance(settings, Protected):
-                _check(own, model, report)
-            model = _in_form_of(original, model)
-            if blank is not None:
-                model, erasures[0] = erasing(model, blank), blank
-        report.notes += task.cohort.absences[absences:]
-        if task.past is not None:
-            report.facts |= {
-                "rounds": task.cohort.rounds - rounds,
-                "bytes": task.cohort.bytes - sent,
-            }
+        if not task.target.columns:
+            return _forget_examples(own, settings, report), report
+        model, erasure = _forget_columns(own, settings, report)
         return model, report
 
-    return run(task.model, work, strict=method == "auto"), erasures[0] if erasures else None
+    return run(task.model, work, strict=method == "auto"), erasure
+
+
+def _forget_examples(task: Task, settings: Any, report: Report) -> nn.Module:
+    original, trained = task.model, _train(task, settings, report)
+    if not isinstance(settings, Protected):  # which judges itself as it goes
+        _check(task, trained, report)
+    return _in_form_of(original, trained)
+
+
+def _forget_columns(task: Task, settings: Any, report: Report) -> tuple[nn.Module, Edit]:
+    original, closed_form = task.model, isinstance(settings, Impute)
+    erasure, chosen = fit_erasure(task, settings if closed_form else None, report)
+    if closed_form:
+        check_columns(task, report, {}, erasure)
+        return erasing(original, erasure), erasure
+    trained = _train(task, settings, report)
+    # A model retrained on blank columns must see them blank from now on too.
+    blank = blanking(chosen) if isinstance(settings, Retrain) else None
+    check_columns(task, report, difference(trained, task.model), blank)
+    model = _in_form_of(original, trained)
+    return (model, erasure) if blank is None else (erasing(model, blank), blank)
+
+
+def _train(task: Task, settings: Any, report: Report) -> nn.Module:
+    """Runs a gradient-based method, and leaves in `task` the copy that it started from."""
+    task.model, task.erasure = _trainable_copy(task.model), task.erasure or _earlier_erasure(task)
+    return settings(task, report)
 
 
 def _check(task: Task, model: nn.Module, report: Report) -> None:
