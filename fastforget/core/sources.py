@@ -65,6 +65,13 @@ class Examples:
         return max(16, min(1024, 2 ** (24 if inputs.is_cuda else 19) // max(1, inputs.numel())))
 
 
+def _is_mask_of(mask: Any, tokens: Any) -> bool:
+    tokens, mask = torch.as_tensor(tokens), torch.as_tensor(mask)
+    if tokens.is_floating_point() or tokens.dim() != 2 or tokens.shape != mask.shape:
+        return False
+    return bool(((mask == 0) | (mask == 1)).all() and (tokens > 1).any())
+
+
 def _is_one_batch(data: Data) -> bool:
     """Tells `(inputs, labels)` from a sequence of batches, whose members look alike."""
     if not isinstance(data, tuple | list) or len(data) < 2:
@@ -75,6 +82,11 @@ def _is_one_batch(data: Data) -> bool:
     if not isinstance(first, _ARRAYS):
         return True
     if (first.shape[1:], first.dtype) == (last.shape[1:], last.dtype):
+        if len(data) == 2 and _is_mask_of(last, first):
+            raise ValueError(
+                "data looks like (tokens, mask), which could also be two batches; "
+                'pass {"input_ids": tokens, "attention_mask": mask}'
+            )
         return False
     return last.ndim == 1 or (
         last.ndim == 2 and (last.shape[1] == 1 or bool((last.sum(1) == 1).all()))

@@ -105,3 +105,10 @@ def test_long_examples_that_differ_anywhere_have_different_digests():
     images[4] = images[4].flatten().roll(4096).view(3, 128, 129)
     digests = Batch(images.to(memory_format=torch.channels_last)).digests()
     assert len(digests.unique()) == 5 and digests[0] == digests[5] == Batch(images[:1]).digests()
+
+
+def test_tokens_and_their_mask_are_not_taken_for_two_batches():
+    tokens = torch.randint(100, (8, 5))
+    with pytest.raises(ValueError, match="attention_mask"):
+        list(stream((tokens, torch.ones_like(tokens))))
+    assert [len(batch) for batch in stream(tokens.split(4))] == [4, 4]
