@@ -15,3 +15,9 @@ def plain_text(renderable: Any, width: int = 110) -> str:
     text = io.StringIO()
     Console(file=text, width=width, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def format_fact(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(format_fact, value))
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,8 +1,9 @@
 """A report as one self-contained page: no scripts, no links, and all text escaped."""
 
 from html import escape
+from typing import Any, Protocol
 
-from fastforget.evidence.report import Report, format_fact
+from fastforget.core.text import format_fact
 from fastforget.evidence.tally import Figure
 
 _COLOURS = {"original": "#8a8f98", "unlearned": "#1f6feb", "retrained": "#1a9850"}
@@ -22,6 +23,23 @@ _STYLE = """
 .fastforget dl { display: grid; grid-template-columns: max-content 1fr; gap: .1rem 1rem }
 .fastforget dt { opacity: .65 } .fastforget dd { margin: 0; overflow-wrap: anywhere }
 """
+
+
+class Shown(Protocol):
+    """What the page reads of a Report."""
+
+    title: str
+    figures: dict[str, dict[str, Figure]]
+    facts: dict[str, Any]
+    failures: list[str]
+    unverified: list[str]
+    notes: list[str]
+    curves: dict[str, dict[str, list[list[float]]]]
+
+    @property
+    def columns(self) -> list[str]: ...
+    @property
+    def verdict(self) -> str: ...
 
 
 def _colour(column: str) -> str:
@@ -63,7 +81,7 @@ def _plot(title: str, curves: dict[str, list[list[float]]]) -> str:
     return f"<figure>{svg}<figcaption>{escape(title)}</figcaption></figure>"
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Shown) -> str:
     columns = report.columns
     head = "".join(f'<th style="color:{_colour(name)}">{escape(name)}</th>' for name in columns)
     rows = "".join(
@@ -86,7 +104,7 @@ def fragment(report: Report) -> str:
     )
 
 
-def page(report: Report) -> str:
+def page(report: Shown) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fastforget.core.files import write_atomically
-from fastforget.core.text import plain_text, printable
+from fastforget.core.text import format_fact, plain_text, printable
+from fastforget.evidence.page import fragment, page
 from fastforget.evidence.tally import Figure
 
 if TYPE_CHECKING:
@@ -73,13 +74,9 @@ class Report:
 
     def to_html(self, path: Destination = None) -> str:
         """The report as one self-contained page, which is also written to `path` if given."""
-        from fastforget.evidence.page import page
-
         return _written(page(self), path)
 
     def _repr_html_(self) -> str:
-        from fastforget.evidence.page import fragment
-
         return fragment(self)
 
     @classmethod
@@ -130,9 +127,3 @@ def _written(text: str, path: Destination) -> str:
 
 def format_figure(figure: Figure) -> str:
     return f"{figure.value:.1f} ({figure.low:.1f}-{figure.high:.1f})"
-
-
-def format_fact(value: object) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(format_fact, value))
-    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -12,49 +12,30 @@ from fastforget.ops.gpu.launch import Launch, block_size, constant_where, dense,
 
 
 @triton.jit
+def _tile(operand: tl.tuple, columns: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """An operand is a pointer to each of its vectors, the step along them, and which are real."""
+    pointers, step, real = operand
+    return tl.load(pointers + columns * step, real & (columns < D), 0.0)
+
+
+@triton.jit
 def _multiply(
-    out: tl.tensor,
-    coordinates: tl.tensor,
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    U: tl.tensor,
-    center: tl.tensor,
-    rows: tl.tensor,
-    classes: tl.tensor,
-    row_count: tl.tensor,
-    x_strides: tl.tuple,
-    w_strides: tl.tuple,
-    u_strides: tl.tuple,
-    D: tl.constexpr,
-    CLASSES: tl.constexpr,
-    RANK: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
-) -> None:
-    """A tile of `x @ weight.T + bias`, and the same rows' coordinates unless those are None."""
-    ranks = tl.arange(0, BLOCK_RANK).to(tl.int64)[None, :]
-    live, known = rows < row_count, classes < CLASSES
-    logits = tl.zeros((rows.shape[0], classes.shape[1]), tl.float32)
-    sums = tl.zeros((rows.shape[0], BLOCK_RANK), tl.float32)
-    for start in range(0, D, BLOCK_D):
-        columns = start + tl.arange(0, BLOCK_D).to(tl.int64)
-        across, down = columns[None, :], columns[:, None]
-        tile = tl.load(x + rows * x_strides[0] + across * x_strides[1], live & (across < D), 0.0)
-        w = tl.load(weight + classes * w_strides[0] + down * w_strides[1], known & (down < D), 0.0)
-        logits = dot(tile, w, logits)
-        if coordinates is not None:
-            offsets = down * u_strides[0] + ranks * u_strides[1]
-            u = tl.load(U + offsets, (down < D) & (ranks < RANK), 0.0)
+    x: tl.tuple, w: tl.tuple, u: tl.tuple, center: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """`x @ w`, and unless u is None `(x - center) @ u`."""
+    first = tl.zeros((x[0].shape[0], w[0].shape[1]), tl.float32)
+    second = tl.zeros((x[0].shape[0], 1 if u is None else u[0].shape[1]), tl.float32)
+    for start in range(0, D, BLOCK):
+        columns = start + tl.arange(0, BLOCK).to(tl.int64)
+        tile = _tile(x, columns[None, :], D)
+        first = dot(tile, _tile(w, columns[:, None], D), first)
+        if u is not None:
             if center is None:
-                sums = dot(tile, u, sums)
+                centered = tile
             else:
-                sums = dot(tile.to(tl.float32) - load(center + across, across < D), u, sums)
-    if bias is not None:
-        logits += load(bias + classes, known)
-    tl.store(out + rows * CLASSES + classes, logits, live & known)
-    if coordinates is not None:
-        tl.store(coordinates + rows * RANK + ranks, sums, live & (ranks < RANK))
+                centered = tile.to(tl.float32) - load(center + columns, columns < D)[None, :]
+            second = dot(centered, _tile(u, columns[:, None], D), second)
+    return first, second
 
 
 @triton.jit
@@ -84,70 +65,24 @@ def products_kernel(
     down, part = tl.program_id(0).to(tl.int64) // across - 1, tl.program_id(0) % across
     rows = (down * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
     classes = (part.to(tl.int64) * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES))[None, :]
+    ranks = tl.arange(0, BLOCK_RANK).to(tl.int64)
+    live, known = rows < row_count, classes < CLASSES
+    w = (weight + classes * w_strides[0], w_strides[1], known)
     if down < 0:
-        ranks = tl.arange(0, BLOCK_RANK).to(tl.int64)[:, None]
-        _multiply(
-            directions,
-            None,
-            U,
-            weight,
-            None,
-            U,
-            None,
-            ranks,
-            classes,
-            RANK,
-            (u_strides[1], u_strides[0]),
-            w_strides,
-            u_strides,
-            D,
-            CLASSES,
-            RANK,
-            BLOCK_D,
-            BLOCK_RANK,
-        )
-    elif part == 0:
-        _multiply(
-            logits,
-            coordinates,
-            h,
-            weight,
-            bias,
-            U,
-            center,
-            rows,
-            classes,
-            row_count,
-            h_strides,
-            w_strides,
-            u_strides,
-            D,
-            CLASSES,
-            RANK,
-            BLOCK_D,
-            BLOCK_RANK,
-        )
-    elif across > 1:
-        _multiply(
-            logits,
-            None,
-            h,
-            weight,
-            bias,
-            U,
-            None,
-            rows,
-            classes,
-            row_count,
-            h_strides,
-            w_strides,
-            u_strides,
-            D,
-            CLASSES,
-            RANK,
-            BLOCK_D,
-            BLOCK_RANK,
-        )
+        basis = (U + ranks[:, None] * u_strides[1], u_strides[0], ranks[:, None] < RANK)
+        moves = _multiply(basis, w, None, None, D, BLOCK_D)[0]
+        tl.store(directions + ranks[:, None] * CLASSES + classes, moves, basis[2] & known)
+    else:
+        x = (h + rows * h_strides[0], h_strides[1], live)
+        if across == 1 or part == 0:
+            u = (U + ranks[None, :] * u_strides[1], u_strides[0], ranks[None, :] < RANK)
+            found, along = _multiply(x, w, u, center, D, BLOCK_D)
+            tl.store(coordinates + rows * RANK + ranks[None, :], along, live & u[2])
+        else:
+            found = _multiply(x, w, None, None, D, BLOCK_D)[0]
+        if bias is not None:
+            found += load(bias + classes, known)
+        tl.store(logits + rows * CLASSES + classes, found, live & known)
 
 
 def _tiles(rows: int, d: int, classes: int, rank: int, size: int) -> dict[str, Any]:
