@@ -204,10 +204,9 @@ def importing() -> Iterator[Row]:
 
 @torch.no_grad()
 def main(device: torch.device) -> None:
-    rows = list(inside_the_model(device, 32, 1000))
-    if device.type == "cuda":
-        rows += inside_the_model(device, 224, 2000)
-    else:
+    larger = (224, 2000) if device.type == "cuda" else (64, 1000)
+    rows = [*inside_the_model(device, 32, 1000), *inside_the_model(device, *larger)]
+    if device.type == "cpu":
         parts = (streaming, many_clients, traffic, inference, importing)
         rows += [row for part in parts for row in part()]
     record("overheads", rows, device.type)
