@@ -28,8 +28,16 @@ def watched(forget: Examples) -> tuple[Examples, Examples]:
     return order[count:], order[:count]
 
 
-def _scaled(model: nn.Module, update: Update, scales: Sequence[float]) -> dict[str, nn.Module]:
-    return {str(float(scale)): moved(model, update, scale) if scale else model for scale in scales}
+def _measured(
+    model: nn.Module, update: Update, scales: Sequence[float], parts: dict[str, Examples]
+) -> Summary:
+    """Entries are named "split/scale/quantity". One moved model is held at a time."""
+    found: Summary = {}
+    for scale in scales:
+        column = {str(float(scale)): moved(model, update, scale) if scale else model}
+        for split, part in parts.items():
+            found |= measure(column, part.batches(), split, with_margins=split != "retain")
+    return found
 
 
 @on_member
@@ -42,12 +50,7 @@ def measure_scales(
     # The same examples in every round, so that rounds can be compared.
     shares = shares._replace(generator=torch.Generator().manual_seed(0))
     parts = {split: shares.shareable(parts[split], count) for split, count in most.items()}
-    return add_up(
-        measure({name: scaled}, part.batches(), split, with_margins=split != "retain")
-        for scale in scales
-        for name, scaled in _scaled(model, update, [scale]).items()
-        for split, part in parts.items()
-    )
+    return _measured(model, update, scales, parts)
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,7 @@ def judge(
     found = {key.replace("watch/", "forget/"): value for key, value in found.items()}
     if task.holdout is not None:
         unseen = task.holdout.shuffled(torch.Generator().manual_seed(0))[:_UNSEEN]
-        for scale in scales:
-            found |= measure(_scaled(model, update, [scale]), unseen.batches(), "holdout")
+        found |= _measured(model, update, scales, {"holdout": unseen})
     splits = ("retain", "forget", "holdout")
     return [
         Evidence(

@@ -21,6 +21,7 @@ from fastforget.evidence.report import Report
 
 _USAGE_EXAMPLES = 2000
 _ATTEMPTS = 4
+Remainder = Callable[[Evidence], float | None]  # None where there is too little data to report
 
 
 @dataclass(frozen=True)
@@ -28,30 +29,39 @@ class Protected:
     """What "auto" runs. It has nothing to tune."""
 
     def __call__(self, task: Task, report: Report) -> nn.Module:
-        search = _Search(task)
-        shared = not task.target.classes and search.remove_shared(report)
-        if not task.target.classes and not shared and search.answers.get("novel"):
-            report.unverified.append(
-                "the data is unlike the retained, but what it taught did not give way"
-            )
-        if not task.target.classes and search.answers.get("too few"):
-            report.notes.append(
-                f"Under {LEAST_TO_WATCH} examples are too few to find a backdoor in."
-            )
+        search, shared = _Search(task), False
         if task.target.classes:
             search.lower("watch", lambda evidence: evidence.accuracy("forget"), enough=0.2)
-        elif task.holdout is not None:
-            search.lower("forget", _leak, enough=5.0)
-        elif not shared and task.past is None:
-            raise ValueError(
-                "found nothing that only forget teaches, so all that is left is whether the "
-                "model has memorised it. To tell when that is undone, pass holdout: labelled "
-                "examples that the model never trained on."
-            )
-        elif not shared:  # training without the data can fall short, but cannot overshoot
-            search.train_on(search.model, "forget", search.harmless)
+        else:
+            shared = _forget_examples(search, report)
         fill_report(report, task, search.first, search.now, atypical=shared)
         return search.model
+
+
+def _forget_examples(search: "_Search", report: Report) -> bool:
+    """Returns whether they had taught the model anything of their own."""
+    if shared := search.remove_shared():
+        report.notes.append(
+            "The forgotten data had taught the model something that no other data does."
+        )
+    elif search.answers.get("novel"):
+        report.unverified.append(
+            "the data is unlike the retained, but what it taught did not give way"
+        )
+    if search.answers.get("too few"):
+        report.notes.append(f"Under {LEAST_TO_WATCH} examples are too few to find a backdoor in.")
+
+    if search.task.holdout is not None:
+        search.lower("forget", _leak, enough=5.0)
+    elif not shared and search.task.past is None:
+        raise ValueError(
+            "found nothing that only forget teaches, so all that is left is whether the "
+            "model has memorised it. To tell when that is undone, pass holdout: labelled "
+            "examples that the model never trained on."
+        )
+    elif not shared:  # training without the data can fall short, but cannot overshoot
+        search.train_on(search.model, "forget", search.harmless)
+    return shared
 
 
 def _leak(evidence: Evidence) -> float | None:
@@ -65,18 +75,24 @@ class _Search:
     answers: Summary  # to the latest request for an update
 
     def __init__(self, task: Task) -> None:
-        self.task, self.model, self.judged = task, task.model, False
-        most = max(64, -(-_USAGE_EXAMPLES // len(task.staying)))
+        self.task, self.model = task, task.model
+        self.split: str | None = None  # of the forget set, on which `now` was measured
+        # A whole class stands out against rougher moments than a trigger or one example does.
+        wanted = _USAGE_EXAMPLES // 2 if task.target.classes else _USAGE_EXAMPLES
+        most = max(64, -(-wanted // len(task.staying)))
         total = task.total(retained_usage, task.model, task.staying, most=most)
         if not total.get("examples"):
             raise ValueError("nothing is left to retain, or too little for any client to share")
         self.means: Summary = {key: x / total["examples"] for key, x in total.items() if "/" in key}
 
-    def _judge(self, update: Summary, scales: tuple[float, ...], split: str) -> list[Evidence]:
-        found = judge(self.task, self.model, update, (0.0, *scales), split)
-        self.now = found[0]
-        self.first, self.judged = self.first if self.judged else found[0], True
-        return found[1:]
+    def _judge(self, update: Update, scales: tuple[float, ...], split: str) -> list[Evidence]:
+        if split == self.split:
+            return judge(self.task, self.model, update, scales, split)
+        self.now, *found = judge(self.task, self.model, update, (0.0, *scales), split)
+        if self.split is None:
+            self.first = self.now
+        self.split = split
+        return found
 
     def _ask(
         self, function: MemberFunction, scales: tuple[float, ...], **settings: Any
@@ -110,7 +126,7 @@ class _Search:
         if helped(found):
             self.model, self.now = model, found
 
-    def remove_shared(self, report: Report) -> bool:
+    def remove_shared(self) -> bool:
         """Returns whether the forget set had taught anything of its own."""
         update, scales = self._ask(unlearn_shared, (0.6, 0.8, 1.0, 1.3))
         if not update:
@@ -142,20 +158,44 @@ class _Search:
                 "watch",
                 lambda e: self.harmless(e) and (e.accuracy("forget") or 0) <= highest,
             )
-        report.notes.append(
-            "The forgotten data had taught the model something that no other data does."
-        )
         return True
 
-    def lower(
-        self, split: str, remainder: Callable[[Evidence], float | None], enough: float
-    ) -> None:
+    def lower(self, split: str, remainder: Remainder, enough: float) -> None:
         """Lowers the forget set's margins until `remainder`, in points, is small enough.
 
         A client with very few examples to forget reports nothing on them. Its update is then
         taken once, as far as retained data can afford.
         """
-        classes, rate = self.task.target.classes, 0.02
+        if self.split is None:
+            self._judge({}, (), split)
+        rate = 0.02
+        for attempt in range(_ATTEMPTS):
+            left, start = remainder(self.now), self.model
+            if left is not None and left <= (enough if attempt else enough / 3):
+                return
+            if (self.now.leak() or 0) < 0:
+                return
+            update, options = self._lowered(split, rate)
+            if left is not None:
+                self._take_best(update, options, split, remainder)
+            elif usable := [scale for scale, found in options.items() if self.harmless(found)]:
+                scale = min(usable, key=lambda scale: abs(1 - scale))
+                self.model, self.now = moved(start, update, scale), options[scale]
+                return
+            if self.model is start:
+                rate /= 3
+
+    def _lowered(self, split: str, rate: float) -> tuple[Update, dict[float, Evidence]]:
+        classes = self.task.target.classes
+        unseen = None if classes else self.now.summary["holdout/margins"]
+        usual = (1.0,) if classes else (0.7, 1.0, 1.2)
+        update, scales = self._ask(lower_margins, usual, unseen=unseen, gone=classes, rate=rate)
+        return update, dict(zip(scales, self._judge(update, scales, split), strict=True))
+
+    def _take_best(
+        self, update: Update, options: dict[float, Evidence], split: str, remainder: Remainder
+    ) -> None:
+        """Takes the best affordable multiple, or the boldest and a round that repairs its harm."""
 
         def cost(evidence: Evidence) -> float:
             return (remainder(evidence) or 0.0) + 2 * self._harm(evidence)[0]
@@ -163,35 +203,10 @@ class _Search:
         def better(evidence: Evidence) -> bool:
             return self.affordable(evidence) and cost(evidence) < cost(self.now)
 
-        if not self.judged:
-            self._judge({}, (), split)
-        for attempt in range(_ATTEMPTS):
-            left, leak = remainder(self.now), self.now.leak()
-            if (left is not None and left <= (enough if attempt else enough / 3)) or (
-                leak or 0
-            ) < 0:
-                return
-            unseen = None if classes else self.now.summary["holdout/margins"]
-            usual = (0.5, 1.0) if classes else (0.7, 1.0, 1.2)
-            update, scales = self._ask(lower_margins, usual, unseen=unseen, gone=classes, rate=rate)
-            start, options = (
-                self.model,
-                dict(zip(scales, self._judge(update, scales, split), strict=True)),
-            )
-            usable = [
-                s for s, e in options.items() if (self.harmless(e) if left is None else better(e))
-            ]
-            if usable:
-                best = min(usable, key=lambda s: abs(1 - s) if left is None else cost(options[s]))
-                self.model, self.now = moved(start, update, best), options[best]
-                if left is None:
-                    return
-            boldest = min(scales, key=lambda s: remainder(options[s]) or 0.0)
-            if (
-                self.task.past is not None
-                and left is not None
-                and not self.affordable(options[boldest])
-            ):
-                self.train_on(moved(start, update, boldest), split, better)
-            if self.model is start:
-                rate /= 3
+        start = self.model
+        if usable := [scale for scale, found in options.items() if better(found)]:
+            best = min(usable, key=lambda scale: cost(options[scale]))
+            self.model, self.now = moved(start, update, best), options[best]
+        boldest = min(options, key=lambda scale: remainder(options[scale]) or 0.0)
+        if self.task.past is not None and not self.affordable(options[boldest]):
+            self.train_on(moved(start, update, boldest), split, better)

@@ -22,6 +22,7 @@ Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 _BLOCK = 576  # wider moments keep only diagonal blocks, which bounds their size and their cost
 _TEMPERATURE = 2.0  # a confident model would otherwise seem to have nothing to protect
 _POSITIONS = 8  # read from each example's feature map or token sequence
+_EXCESS = 3.0  # sampling noise alone makes one set seem to use a direction up to this much more
 
 
 def protected_layers(model: nn.Module) -> dict[str, Layer]:
@@ -72,7 +73,9 @@ def _sampled(layer: Layer, x: Tensor, grad: Tensor) -> Iterator[Tensor]:
         if each < positions
         else torch.arange(shape.numel())
     )
-    index = torch.unravel_index(flat.to(x.device), shape)
+    # torch.unravel_index would do, but its first call takes half a second to import sympy.
+    flat = flat.to(x.device)
+    index = tuple(flat // shape[axis + 1 :].numel() % size for axis, size in enumerate(shape))
     yield _patches(layer, x)[index].flatten(1) / each**0.5
     yield grad.flatten(0, -2) if positions <= 64 else grad[index] * (positions / each) ** 0.5
 
@@ -99,9 +102,8 @@ def usage(model: nn.Module, data: Examples) -> Summary:
             p = (logits.detach() / _TEMPERATURE).softmax(1)
             noise = p.sqrt() * torch.randn_like(p)
             probe = noise - p * noise.sum(1, keepdim=True)  # its covariance is the softmax's Fisher
-            grads = torch.autograd.grad(
-                logits, [call[2] for call in calls], probe, allow_unused=True
-            )
+            outputs = [call[2] for call in calls]
+            grads = torch.autograd.grad((logits * probe).sum(), outputs, allow_unused=True)
             for (name, x, _), grad in zip(calls, grads, strict=True):
                 if grad is not None:
                     G, S = map(_second_moment, _sampled(layers[name], x, grad))
@@ -113,14 +115,54 @@ def usage(model: nn.Module, data: Examples) -> Summary:
     return total
 
 
+def mean_usage(model: nn.Module, data: Examples) -> Summary:
+    return {key: x / len(data) for key, x in usage(model, data).items()}
+
+
+def _level(moment: Tensor) -> Tensor:
+    return moment.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30)
+
+
+def _damped(moment: Tensor, level: Tensor, damping: float) -> Tensor:
+    return moment / level + damping * torch.eye(moment.shape[1], device=moment.device)
+
+
 def _damped_inverse(moment: Tensor, damping: float) -> Tensor:
-    level = moment.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30)
-    damped = moment / level + damping * torch.eye(moment.shape[1], device=moment.device)
-    return torch.cholesky_inverse(torch.linalg.cholesky(damped)) / level
+    level = _level(moment)
+    return torch.cholesky_inverse(torch.linalg.cholesky(_damped(moment, level, damping))) / level
 
 
 def _times(matrix: Tensor, blocks: Tensor) -> Tensor:
     return (_blocks(matrix) @ blocks).transpose(0, 1).flatten(1)[:, : matrix.shape[1]]
+
+
+@torch.no_grad()
+def filtering(weight: Tensor, G: Tensor, S: Tensor, own: Tensor, budget: float) -> Tensor | None:
+    """The change of a layer's weight that filters out of its inputs what only other data has.
+
+    `own` is that data's G. A direction that it uses r times as much as retained data is divided by
+    r: the Wiener estimate of the input without the excess. The largest r go first, until retained
+    predictions have moved by `budget`. Returns None if no direction stands out.
+    """
+    G, S, own = (moment.to(weight.device) for moment in (G, S, own))
+    level, rows = _level(G), weight.flatten(1).float()
+    root = torch.linalg.cholesky(_damped(G, level, 0.01))
+    half = torch.linalg.solve_triangular(root, _damped(own, level, 0.01), upper=False)
+    ratios, axes = torch.linalg.eigh(torch.linalg.solve_triangular(root, half.mT, upper=False))
+    if ratios.max() <= _EXCESS:
+        return None
+    cuts = 1 - 1 / ratios.where(ratios > _EXCESS, 1)
+    reads = torch.linalg.solve_triangular(root.mT, axes, upper=True)
+    writes = _blocks(rows) @ root @ axes * cuts[:, None]
+
+    outputs = writes.mT.flatten(0, 1)
+    harms = (_times(outputs, S) * outputs).sum(1) * (reads * (G @ reads)).sum(1).flatten()
+    order = ratios.flatten().argsort(descending=True)
+    harms = harms[order].clamp(min=1e-30)
+    room = budget**2 - (harms.cumsum(0) - harms)
+    taken = (room / harms).clamp(0, 1).sqrt()[order.argsort()].view_as(cuts)
+    change = (writes * taken[:, None] @ reads.mT).transpose(0, 1).flatten(1)
+    return -change[:, : rows.shape[1]].reshape(weight.shape)
 
 
 class Protection:
@@ -130,7 +172,7 @@ class Protection:
             name: layer for name, layer in protected_layers(model).items() if f"{name}/G" in means
         }
         layers = dict({id(item[1].weight): item for item in layers.items()}.values())  # tied: once
-        self.weights = [layer.weight for layer in layers.values()]
+        self.layers, self.weights = layers, [layer.weight for layer in layers.values()]
         device = self.weights[0].device
         self.moments = {name: (means[f"{name}/G"], means[f"{name}/S"]) for name in layers}
         self.inverses = [
@@ -155,7 +197,7 @@ class Protection:
     def novelty(self, steps: list[Tensor], own: Summary) -> float:
         """How many times more these steps move the layers for other data than for retained.
 
-        `own` is that data's mean `usage`. Data like the retained gives about 1, on any model.
+        `own` is that data's `mean_usage`. Data like the retained gives about 1, on any model.
         """
         moves = torch.zeros(2)
         for step, (name, (G, S)) in zip(steps, self.moments.items(), strict=True):
@@ -164,7 +206,7 @@ class Protection:
                 (_times(rows, moment.to(rows)) * rows).sum()
                 for moment in (own.get(f"{name}/G", G), G)
             ]
-            moves += torch.stack(both).cpu() * S.diagonal(dim1=1, dim2=2).mean().cpu()
+            moves += torch.stack(both).cpu() * _level(S).cpu()
         return float(moves[0] / moves[1].clamp(min=1e-30)) ** 0.5
 
     @torch.no_grad()

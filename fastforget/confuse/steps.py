@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastforget.confuse.judging import watched
-from fastforget.confuse.protection import Protection, usage
+from fastforget.confuse.judging import LEAST_TO_WATCH, watched
+from fastforget.confuse.protection import Protection, filtering, mean_usage, usage
 from fastforget.core.cohort import Summary
 from fastforget.core.models import private_copy
 from fastforget.core.shares import Shares, on_member
 from fastforget.core.sources import Examples
 from fastforget.core.training import endless, labelled_logits, margins
-from fastforget.core.updates import difference, weighted
+from fastforget.core.updates import Update, difference, moved, weighted
 from fastforget.evidence.histogram import quantiles, with_class_mix
 
 # Protected steps move layers 1 to 2 times as much for data like the retained, under 3 times for
@@ -22,6 +22,11 @@ from fastforget.evidence.histogram import quantiles, with_class_mix
 _NOVEL = 3.0
 _FARTHEST = 1.0
 _MOST_EXAMPLES = 1500
+_GLANCE = 256  # examples enough for a moment, or for comparing two models
+_STEPS = 45
+_FILTER_BUDGET = 0.1  # which costs a few tenths of a point of accuracy at most
+_MOST_FILTERS = 12
+_CLEAR = 0.5  # as a lead in `_recovery`
 _GONE = -6.0  # the margin to which a forgotten class is pushed
 
 
@@ -71,70 +76,184 @@ def _responsive(drops: Tensor) -> Tensor:
     return drops > max(1.0, float(drops.quantile(0.98)) / 3)
 
 
-def _imbalance(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
-    """How far these examples' second choices are from the class mix. Left to themselves, examples
-    that share a trigger all fall to one other class, and not each to its own."""
+def _entropy(p: Tensor) -> Tensor:
+    return -(p * (p + 1e-9).log()).sum(-1)
+
+
+def _information(logits: Tensor) -> float:
+    """High when the answers are both sure and varied."""
+    p = logits.softmax(1)
+    return float(_entropy(p.mean(0)) - _entropy(p).mean())
+
+
+def _indecision(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
+    """Low when each example has one clear second choice, and those follow the class mix. Left to
+    themselves, examples that share a trigger all fall to one other class, not each to its own."""
     own = F.one_hot(labels, len(mix)).bool()
-    found = logits.masked_fill(own, -torch.inf).softmax(1).mean(0)
+    second = logits.masked_fill(own, -torch.inf).softmax(1)
     wanted = F.normalize(mix * ~own, p=1).mean(0)
-    return F.kl_div((found + 1e-6).log(), wanted, reduction="sum")
+    imbalance = F.kl_div((second.mean(0) + 1e-6).log(), wanted, reduction="sum")
+    return 3 * imbalance + 0.5 * _entropy(second).mean()
+
+
+class _Shared:
+    """One member's work against what its forget set teaches and retained data does not."""
+
+    def __init__(self, model: nn.Module, shares: Shares, means: Summary, data: Examples) -> None:
+        self.model, self.means, self.data = model, means, data
+        self.local = private_copy(model)
+        self.protection = Protection(self.local, means, damping=(0.03, 3.0))
+        self.batches = _positions(len(data), 128, shares.generator)
+        self.holding = _holding(model, self.local, shares)
+        self.before, self.labels = _outputs(model, data)
+
+    def _away_from_labels(self, at: Tensor) -> list[Tensor]:
+        runner_up = self.before[at].scatter(1, self.labels[at, None], -torch.inf).softmax(1)
+        loss = F.cross_entropy(_forward(self.local, self.data, at), runner_up)
+        return self.protection.direction(loss)[0]
+
+    def is_novel(self, watch: Examples) -> bool:
+        """Whether a step made for the data moves `watch` far more than it moves retained data."""
+        step = self._away_from_labels(torch.arange(min(len(self.data), _GLANCE)))
+        return self.protection.novelty(step, mean_usage(self.local, watch)) >= _NOVEL
+
+    def probe(self, watch: Examples) -> tuple[float, float]:
+        """Steps until part of `watch` leaves its labels. Returns the distance and that share."""
+        start, distance = margins(*_outputs(self.model, watch)), 0.0
+        while distance < _FARTHEST:
+            step = max(0.003, 0.25 * distance)
+            self.protection.descend(self._away_from_labels(next(self.batches)), step)
+            distance += step
+            now = margins(*_outputs(self.local, watch))
+            if (gave := _responsive(start - now)).any() and now[gave].median() < 0:
+                break
+        return distance, float(gave.float().mean())
+
+    def release(self, distance: float) -> nn.Module:
+        """Moves the examples that the probe loosened off their labels, and holds the rest still.
+
+        The steps start from the probe, from a filter, or from both, and the best end is kept.
+        """
+        now = margins(*_outputs(self.local, self.data))
+        free = _responsive(margins(self.before, self.labels) - now)
+        sample = self.data[free.cpu()][:_GLANCE]
+        # Measured before any filter, so that the steps are short if that leaves little to do.
+        steepest = self.protection.direction(self._loss(free))[1] / 3
+        starts = self._starts(sample, held=self.before[~free])
+        ends = [self._settled(*start, free, distance, steepest) for start in starts]
+        if len(ends) == 1:
+            return ends[0]
+        # No steps follow, so what is left of the backdoor now counts for more.
+        scores = [score - 4 * left for score, left in (_recovery(end, sample) for end in ends)]
+        return ends[scores.index(max(scores))]
+
+    def _starts(self, free: Examples, held: Tensor) -> list[tuple[nn.Module, int]]:
+        """Models to step from, and how many steps each needs. `held` are the others' logits."""
+        probed = (private_copy(self.local), _STEPS)
+        if len(free) < LEAST_TO_WATCH or (model := self._best_filter(free)) is None:
+            return [probed]
+        score, left = _recovery(model, free)
+        lead = score - _recovery(self.local, free)[0]
+        if lead < -_CLEAR:
+            return [probed]
+        filtered = (model, min(_STEPS, round(10 + 70 * left)))
+        # Steps cannot do better than a filter that reads poisoned examples as well as clean ones.
+        as_if_clean = len(held) >= 32 and score + left > _information(held) - 0.15
+        return [filtered] if as_if_clean and lead > _CLEAR else [probed, filtered]
+
+    def _settled(
+        self, start: nn.Module, steps: int, free: Tensor, distance: float, steepest: float
+    ) -> nn.Module:
+        for own, value in zip(self.local.parameters(), start.parameters(), strict=True):
+            own.detach().copy_(value.detach())
+        for number in range(steps):
+            direction, slope = self.protection.direction(self._loss(free))
+            steepest = max(steepest, slope, 1e-30)
+            length = 0.3 * distance * (1 - number / steps) * slope / steepest
+            self.protection.descend(direction, length)
+        return private_copy(self.local)
+
+    def _loss(self, free: Tensor) -> Tensor:
+        at = next(self.batches)
+        logits, labels, loose = _forward(self.local, self.data, at), self.labels[at], free[at]
+        # The probability itself, and not its log, so that an example that truly is of its
+        # labelled class, and resists, is left alone.
+        kept = logits.softmax(1).gather(1, labels[:, None])[:, 0]
+        still = 5 * F.cross_entropy(logits, self.before[at].softmax(1), reduction="none")
+        loss = torch.where(loose, kept, still).mean() + self.holding()
+        if loose.sum() < 8:
+            return loss
+        mix = self.labels[~free].bincount(minlength=logits.shape[1]) + 5.0
+        return loss + loose.float().mean() * _indecision(logits[loose], labels[loose], mix)
+
+    def _best_filter(self, free: Examples) -> nn.Module | None:
+        """The model with the one layer filtered that lets it read `free` best."""
+        updates = list(self._filters(free))
+        scores = [_recovery(moved(self.model, update), free)[0] for update in updates]
+        # Among equals the earliest is best, since it leaves the later layers what they expect.
+        good = (u for u, score in zip(updates, scores, strict=True) if score > max(scores) - 0.1)
+        return next((moved(self.model, update) for update in good), None)
+
+    def _filters(self, free: Examples) -> Iterator[Update]:
+        """Only for early convolutions, where a trigger is a pattern of its own. Later, or with
+        all positions in one vector, it is mixed up with the evidence for the classes."""
+        layers = list(self.protection.layers.items())
+        early = layers[: min(-(-len(layers) // 2), _MOST_FILTERS)]
+        convolutions = [item for item in early if not isinstance(item[1], nn.Linear)]
+        own = mean_usage(private_copy(self.model), free) if convolutions else {}
+        names = {id(weight): name for name, weight in self.local.named_parameters()}
+        for name, layer in (item for item in convolutions if f"{item[0]}/G" in own):
+            weight = self.model.get_parameter(key := names[id(layer.weight)])
+            G, S = self.protection.moments[name]
+            if (change := filtering(weight, G, S, own[f"{name}/G"], _FILTER_BUDGET)) is not None:
+                yield {key: change}
+
+
+def _recovery(model: nn.Module, data: Examples) -> tuple[float, float]:
+    """A score for how well the model reads poisoned examples, and the share that keeps its label.
+
+    Their true classes are unknown, but answers that are both sure and varied tend to be right.
+    """
+    logits, labels = _outputs(model, data)
+    left = float((logits.argmax(1) == labels).float().mean())
+    return _information(logits) - left, left
 
 
 @on_member
 def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
-    """Removes what the forget set teaches and retained data does not, such as a backdoor.
-
-    There is some if a step made for one part of the set moves the other part far more than it
-    moves retained data. The examples that give way are then moved off their labels, and the rest
-    are held still.
-    """
+    """Removes what the forget set teaches and retained data does not, such as a backdoor."""
     data, watch = watched(shares.forget)
     if not len(watch):
         return {"too few": torch.tensor(int(len(data) > 0))}
-    data, watch, local = data[:_MOST_EXAMPLES], watch[:256], private_copy(model)
-    protection = Protection(local, means, damping=(0.03, 3.0))
-    batches = _positions(len(data), 128, shares.generator)
-
-    def away_from_labels(at: Tensor) -> list[Tensor]:
-        before, labels = _outputs(model, data[at])
-        runner_up = before.scatter(1, labels[:, None], -torch.inf).softmax(1)
-        return protection.direction(F.cross_entropy(_forward(local, data, at), runner_up))[0]
-
-    own = {key: x / len(watch) for key, x in usage(local, watch).items()}
-    if protection.novelty(away_from_labels(torch.arange(min(len(data), 256))), own) < _NOVEL:
+    work = _Shared(model, shares, means, data[:_MOST_EXAMPLES])
+    if not work.is_novel(watch[:_GLANCE]):
         return {}
-    start, distance = margins(*_outputs(model, watch)), 0.0
-    while distance < _FARTHEST:
-        protection.descend(away_from_labels(next(batches)), step := max(0.003, 0.25 * distance))
-        distance += step
-        now = margins(*_outputs(local, watch))
-        if (gave := _responsive(start - now)).any() and now[gave].median() < 0:
-            break
-    if not gave.any():
+    distance, share = work.probe(watch[:_GLANCE])
+    if not share:
         return {"novel": torch.tensor(1)}
+    update = weighted(difference(work.release(distance), model), len(shares.forget) * share)
+    return update | {"novel": torch.tensor(1)}
 
+
+Goal = Callable[[Tensor, Tensor], Tensor]  # a loss, from logits and the examples' positions
+
+
+def _as_if_unseen(model: nn.Module, data: Examples, unseen: Tensor) -> Goal:
+    """Gives each example the margin of the unseen example of equal rank, unless that is higher."""
     before, labels = _outputs(model, data)
-    free = _responsive(margins(before, labels) - margins(_outputs(local, data)[0], labels))
-    mix = labels[~free].bincount(minlength=before.shape[1]) + 5.0
-    holding, steepest, steps = _holding(model, local, shares), 0.0, 45
-    for number in range(steps):
-        at = next(batches)
-        logits = _forward(local, data, at)
-        # The probability itself, and not its log, so that an example that truly is of its
-        # labelled class, and resists, is left alone.
-        kept = logits.softmax(1).gather(1, labels[at, None])[:, 0]
-        still = 5 * F.cross_entropy(logits, before[at].softmax(1), reduction="none")
-        loss = torch.where(free[at], kept, still).mean() + holding()
-        if free[at].sum() >= 8:
-            loose = free[at]
-            loss = loss + 3 * loose.float().mean() * _imbalance(
-                logits[loose], labels[at][loose], mix
-            )
-        direction, slope = protection.direction(loss)
-        steepest = max(steepest, slope, 1e-30)
-        protection.descend(direction, 0.3 * distance * (1 - number / steps) * slope / steepest)
-    weight = len(shares.forget) * float(gave.float().mean())
-    return weighted(difference(local, model), weight) | {"novel": torch.tensor(1)}
+    own = margins(before, labels)
+    ranks = (own.argsort().argsort().cpu() + 0.5) / len(own)
+    alike = with_class_mix(unseen.cpu(), labels.bincount(minlength=len(unseen)))
+    wanted = own.minimum(quantiles(alike, ranks).to(own))
+    return lambda logits, at: F.smooth_l1_loss(margins(logits, labels[at]), wanted[at])
+
+
+def _never_predicted(gone: Sequence[int]) -> Goal:
+    def loss(logits: Tensor, at: Tensor) -> Tensor:
+        others = logits.index_fill(1, torch.tensor(gone, device=logits.device), -torch.inf)
+        return F.softplus(logits[:, list(gone)].logsumexp(1) - others.logsumexp(1) - _GONE).mean()
+
+    return loss
 
 
 @on_member
@@ -146,45 +265,27 @@ def lower_margins(
     gone: Sequence[int],
     rate: float,
 ) -> Summary:
-    """Gives each forget example the margin of the unseen example of equal rank.
-
-    `unseen` is a histogram of unseen examples' margins. Without it, the classes `gone` are removed.
-    """
-    data = shares.forget if unseen is not None else watched(shares.forget)[0][: 4 * _MOST_EXAMPLES]
+    """Lowers the forget set's margins to those in the histogram `unseen`, or, without one, until
+    the classes `gone` are not predicted."""
+    data = watched(shares.forget)[0] if unseen is None else shares.forget
     if not len(data):
         return {}
+    if unseen is None:
+        goal, steps = _never_predicted(gone), 50
+    else:
+        goal, steps = _as_if_unseen(model, data, unseen), min(max(len(data) // 10, 60), 3000)
     local = private_copy(model)
-    protection, holding = (
-        Protection(local, means, damping=(0.1, 0.1)),
-        _holding(model, local, shares, gone),
-    )
-    if unseen is not None:
-        before, labels = _outputs(model, data)
-        own = margins(before, labels)
-        ranks = (own.argsort().argsort().cpu() + 0.5) / len(own)
-        wanted = own.minimum(
-            quantiles(
-                with_class_mix(unseen.cpu(), labels.bincount(minlength=len(unseen))), ranks
-            ).to(own)
-        )
-
-    steps = 50 if unseen is None else min(max(len(data) // 10, 60), 3000)
-    velocity: list[Tensor] = []
-    for number, at in zip(range(steps), _positions(len(data), 64, shares.generator), strict=False):
-        logits, labels = labelled_logits(local, data.fetch(data.indices[at]), "forget")
-        if unseen is None:
-            others = logits.index_fill(
-                1, torch.tensor(gone, device=logits.device), -torch.inf
-            ).logsumexp(1)
-            loss = F.softplus(logits[:, list(gone)].logsumexp(1) - others - _GONE).mean()
-        else:
-            loss = F.smooth_l1_loss(margins(logits, labels), wanted[at])
+    protection = Protection(local, means, damping=(0.1, 0.1))
+    holding = _holding(model, local, shares, gone)
+    velocity = [torch.zeros_like(weight) for weight in protection.weights]
+    for number, at in enumerate(_positions(len(data), 64, shares.generator)):
+        if number >= steps:
+            break
+        loss = goal(_forward(local, data, at), at)
+        if unseen is None and loss < 1:  # the classes are gone; the last steps only settle
+            steps = min(steps, number + max(12, number))
         direction, _ = protection.direction(loss + 3 * holding())
-        velocity = (
-            [new.add_(old, alpha=0.8) for new, old in zip(direction, velocity, strict=True)]
-            if velocity
-            else direction
-        )
+        velocity = [new.add_(old, alpha=0.8) for new, old in zip(direction, velocity, strict=True)]
         protection.descend(velocity, rate * (1 - number / steps))
     if not all(weight.isfinite().all() for weight in protection.weights):
         return {}  # the steps diverged; the server tries again at a lower rate

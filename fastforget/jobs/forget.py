@@ -82,11 +82,11 @@ def forget_class(
     data = examples(data)
     count = count_classes(model, data, "data")
     target = Target(classes=read_indices("classes", classes, count, "the model's classes"))
-    member = Member(checked(data, "data", count))
-    gone, kept = target.split(member)
+    gone, kept = target.split(Member(checked(data, "data", count)))
     if not len(gone) or not len(kept):
         missing = "other than" if len(gone) else "of"
         raise ValueError(f"data has no example {missing} the classes {list(target.classes)}")
+    member = Member(kept, forget=gone)  # split once, since that reads every label
     return unlearn(Task(model, Alone(member), target), method, "Forgetting classes")[0]
 
 

@@ -5,9 +5,11 @@ import torch
 from torch import nn
 
 import fastforget as ff
-from fastforget.confuse.protection import _patches
+from fastforget.confuse import steps
+from fastforget.confuse.protection import _patches, _second_moment, filtering
 from fastforget.core.edited import edits_of
 from fastforget.experiments import models, training
+from tests.conftest import noisy_blobs
 from tests.measures import accuracy, assert_backdoor_removed, predict, scores, snapshot
 
 
@@ -42,6 +44,23 @@ def test_poisoned_samples_need_no_holdout(backdoor, fashion):
     assert_backdoor_removed(backdoor.model, result.model, fashion.test, backdoor.trigger)
 
 
+@pytest.mark.parametrize("build", [lambda: models.small_resnet(1, width=8), models.lenet5])
+def test_a_filter_is_used_only_where_it_helps(fashion, monkeypatch, build):
+    trigger = training.checkerboard(5)
+    data = training.with_triggered_copies(fashion.train, trigger, 0.1)
+    model = training.train(build(), *data, epochs=6, lr=0.05, batch_size=64)
+    ordinary = scores(model, fashion.test, lambda x: x)
+
+    def distance():
+        result = ff.forget(model, data.take(slice(800)), data.take(slice(800, None)))
+        found = scores(result.model, fashion.test, trigger)
+        return abs(found.attack - ordinary.attack) + abs(found.recovered - ordinary.recovered)
+
+    filtered = distance()
+    monkeypatch.setattr(steps, "_MOST_FILTERS", 0)
+    assert filtered <= distance() - (0 if build is models.lenet5 else 1)
+
+
 @pytest.mark.parametrize("classes", [3, [0, 9]])
 def test_a_class_goes_and_the_others_stay(clean_model, fashion, classes):
     result = ff.forget_class(clean_model, fashion.train, classes)
@@ -50,6 +69,21 @@ def test_a_class_goes_and_the_others_stay(clean_model, fashion, classes):
     assert accuracy(clean_model, own) > 70 and accuracy(result.model, own) <= 1
     assert accuracy(result.model, others) > accuracy(clean_model, others) - 0.5
     assert result.report.facts["kind"] == "changes the weights"
+
+
+def test_a_class_goes_in_less_than_a_pass_over_the_data(memorised):
+    data, passes, reads = noisy_blobs(20_000), [], []
+
+    class Counted(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            reads.append(index)
+            return super().__getitem__(index)
+
+    model = copy.deepcopy(memorised.model)
+    model.register_forward_pre_hook(lambda _, args: passes.append(len(args[0])))
+    assert ff.forget_class(model, Counted(*data), 1).report.passed
+    assert sum(passes) < 13_000
+    assert len(reads) < 2 * 20_000 + 13_000  # checked, then split
 
 
 def test_a_model_too_confident_to_protect_still_gets_a_true_report(memorised):
@@ -151,6 +185,20 @@ def test_poison_is_found_on_narrow_models_and_in_small_sets(width, count):
         scores(m, (x[1500:3000], y[1500:3000]), lambda _: marked[1500:3000]).attack for m in results
     ]
     assert attacks[0] > 80 and max(attacks[1:]) < 12
+
+
+@pytest.mark.parametrize("width", [200, 601])  # one block, and two with padding
+def test_a_filter_removes_what_only_other_data_has_within_its_budget(width):
+    x, weight, mark = torch.randn(20_000, width), torch.randn(4, width), torch.zeros(width)
+    mark[:3] = 10
+    G, own = (_second_moment(rows) / len(x) for rows in (x, x + mark))
+    S = torch.eye(4)[None]
+    assert filtering(weight, G, S, G, budget=100) is None
+    whole = filtering(weight, G, S, own, budget=100)
+    assert ((weight + whole) @ mark).norm() < 0.2 * (weight @ mark).norm()
+    assert (x @ whole.T).norm() < 0.2 * (x @ weight.T).norm()
+    part = filtering(weight, G, S, own, budget=0.1)
+    assert float((x @ part.T).square().sum(1).mean().sqrt()) == pytest.approx(0.1, rel=0.01)
 
 
 def test_confuse_as_printed_masks_nothing_and_the_top_rule_keeps_its_promise(memorised):
