@@ -43,11 +43,7 @@ def client_level(dataset: str, partition: str) -> list[Row]:
 
 def sample_level() -> list[Row]:
     data, original = zoo.splits("cifar10"), zoo.memorised()
-    forget, retain = (
-        data.train.take(slice(zoo.FORGOTTEN)),
-        data.train.take(slice(zoo.FORGOTTEN, zoo.MEMORISED)),
-    )
-    holdout = data.validation.take(slice(1000))
+    forget, retain, holdout = zoo.memorised_request()
     result, seconds = cpu_seconds(
         lambda: zoo.attempt(ff.forget, original, forget, retain, holdout=holdout)
     )

@@ -1,6 +1,7 @@
 """The default against each rival that suits a task. A rival's setting is the one closest to
 retraining on validation data, and its time is that of that setting alone."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -27,40 +28,33 @@ from fastforget.experiments import datasets, models, training
 from fastforget.experiments.datasets import Labelled
 
 Grid = Mapping[str, Sequence[Any]]
+Job = Callable[..., ff.Result]
 Audit = Callable[[nn.Module, Labelled], ff.Report]
 
 
-def contest(
-    task: str, dataset: str, job: Callable[..., ff.Result], grid: Grid, audit: Audit
-) -> list[Row]:
+def _timed(job: Job, setting: Any) -> tuple[nn.Module, float]:
+    """Short jobs get the least of three times, so that none pays for a first import."""
+    run = partial(zoo.attempt, job, method=setting)
+    result, seconds = cpu_seconds(run)
+    again = [cpu_seconds(run)[1] for _ in range(2 if seconds < 3 else 0)]
+    return result.model, min([seconds, *again])
+
+
+def contest(task: str, dataset: str, job: Job, grid: Grid, audit: Audit) -> list[Row]:
     data, rows = zoo.splits(dataset), []
     validation = data.validation.take(slice(-2000, None))  # the first 1,000 are the methods' own
     for name, settings in {"auto": ["auto"], **grid}.items():
         tried = []
         for setting in settings:
-            try:
-                result, seconds = cpu_seconds(partial(zoo.attempt, job, method=setting))
-            except ff.ClientError:  # diverged
-                continue
-            tried.append(
-                (
-                    audit(result.model, validation).gap if len(settings) > 1 else 0,
-                    seconds,
-                    result.model,
-                )
-            )
+            with contextlib.suppress(ff.ClientError):  # it diverged
+                model, seconds = _timed(job, setting)
+                tried.append((audit(model, validation).gap, seconds, model))
         if tried:
             _, seconds, model = min(tried, key=lambda entry: entry[0])
-            rows.append(
-                {
-                    "task": task,
-                    "dataset": dataset,
-                    "model": name,
-                    "gap": audit(model, data.test).gap,
-                }
-            )
-            rows[-1] |= {"cpu_seconds": seconds, "settings_tried": len(settings)}
-            print(rows[-1], flush=True)
+            row = {"task": task, "dataset": dataset, "model": name}
+            row |= {"gap": audit(model, data.test).gap, "cpu_seconds": seconds}
+            rows.append(row | {"settings_tried": len(settings)})
+            print(rows[-1], "validation gaps:", [round(entry[0], 2) for entry in tried], flush=True)
     return rows
 
 
@@ -70,8 +64,8 @@ def _training_rivals(epochs: int, rates: Sequence[float], batch_size: int = 128)
         "finetune": [FineTune(1, recipe) for recipe in recipes],
         "salun": [SalUn(recipe) for recipe in recipes],
         "neggrad+": [NegGradPlus(beta, recipes[0]) for beta in (0.95, 0.99)],
-        "ssd": [SSD(alpha) for alpha in (1.5, 4, 10)],
-        "confuse": [ff.Confuse(local=ff.Sgd(1, lr, 64, 0.0)) for lr in (0.001, 0.01)],
+        "ssd": [SSD(alpha) for alpha in (1.5, 2.5, 4, 10)],
+        "confuse": [ff.Confuse(local=ff.Sgd(1, lr, 64, 0.0)) for lr in (0.001, 0.003, 0.01)],
     }
 
 
@@ -114,12 +108,12 @@ def clients() -> list[Row]:
         ],
         "finetune": [FineTune(3, ff.Sgd(1, 0.1, 64, weight_decay=5e-3))],
         "fedcdp": [FedCDP(share, 2) for share in (0.1, 0.3)],
-        "fedrecovery": [FedRecovery(scale=scale) for scale in (1, 4, 16)],
+        "fedrecovery": [FedRecovery(scale=scale) for scale in (1, 2, 4, 8, 16)],
         "ferrari": [Ferrari(lr, 4, mask=zoo.PATTERN.mask(data[0].inputs)) for lr in (1e-5, 1e-4)],
         "goldfish": [Goldfish(3)],
         "pgd": [PGD(stop_at=stop, rounds=1) for stop in (0.12, 0.55)],
         "salun": [SalUn(local, rounds=2)],
-        "ssd": [SSD(alpha) for alpha in (2, 4)],
+        "ssd": [SSD(alpha) for alpha in (1.5, 2, 3, 4, 6)],
         "neggrad+": [NegGradPlus(beta, local) for beta in (0.9, 0.99)],
         "fedosd": [FedOSD(3, 1, ff.Sgd(1, lr, 200, 0.0)) for lr in (0.01, 0.05)],
     }
@@ -140,21 +134,15 @@ def clients() -> list[Row]:
 
 
 def samples() -> list[Row]:
-    data = zoo.splits("cifar10")
-    forget, retain = (
-        data.train.take(slice(zoo.FORGOTTEN)),
-        data.train.take(slice(zoo.FORGOTTEN, zoo.MEMORISED)),
-    )
-    job = partial(
-        ff.forget, zoo.memorised(), forget, retain, holdout=data.validation.take(slice(1000))
-    )
+    forget, retain, holdout = zoo.memorised_request()
+    job = partial(ff.forget, zoo.memorised(), forget, retain, holdout=holdout)
     audit = partial(
         ff.audit,
         forget=forget,
         retain=retain.take(slice(2000)),
         retrained=zoo.memorised(zoo.FORGOTTEN, seed=1),
     )
-    grid = {**_training_rivals(5, (0.013, 0.1)), "goldfish": [Goldfish(5)]}
+    grid = {**_training_rivals(5, (0.013, 0.04, 0.1)), "goldfish": [Goldfish(5)]}
     return contest("samples", "cifar10", job, grid, audit)
 
 

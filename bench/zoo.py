@@ -86,6 +86,13 @@ def memorised(start: int = 0, stop: int = MEMORISED, seed: int = 0) -> nn.Module
     return cached(key, models.small_resnet(), lambda model: train_to_memorise(model, data, seed))
 
 
+def memorised_request() -> tuple[Labelled, Labelled, Labelled]:
+    """What `memorised()` is to forget and to retain, and a holdout."""
+    train, validation, _ = splits("cifar10")
+    parts = slice(FORGOTTEN), slice(FORGOTTEN, MEMORISED)
+    return train.take(parts[0]), train.take(parts[1]), validation.take(slice(1000))
+
+
 POISONERS, PATTERN = [0, 1], training.checkerboard(5)
 RECIPE = {"lr": 0.05, "weight_decay": 5e-4, "progress": False}
 ROUNDS = {"mnist": 16, "cifar10": 19}
