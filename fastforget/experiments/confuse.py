@@ -1,5 +1,6 @@
 """CONFUSE's Figures 2 to 4 and Table II."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from fastforget.experiments.study import Row, Scale, Study, backdoor_figures, ba
 
 DATASETS = ("mnist", "cifar10", "adult")
 SEEDS = {"default": 1, "paper": 5}
-CLIENTS, ATTACKERS = 20, 2
+CLIENTS, ATTACKERS, LEAVERS = 20, 2, 4
 # The paper says only "3 x 3 pixel pattern". On CIFAR-10 a grey one takes far more rounds to learn.
 _TRIGGERS = {"mnist": training.checkerboard(3), "cifar10": ff.triggers.Patch(3, (2, 2), (1, 0, 1))}
 _MODELS = {"mnist": "lenet5", "cifar10": "resnet18", "adult": "mlp"}
@@ -49,7 +50,7 @@ def _clients(train: Labelled) -> list[Labelled]:
 
 def _methods(study: Study, fed: ff.Federation, start: nn.Module) -> dict[str, Sequence[Any]]:
     rounds, local = study.scale.repair_rounds, partial(ff.Sgd, momentum=0.0, batch_size=64)
-    rates = (0.01, 0.1) if study.dataset != "cifar10" or rounds > 1 else (0.03,)
+    rates = (0.003, 0.03) if study.dataset == "cifar10" else (0.001, 0.01, 0.1)
     return {
         "retrain": [baselines.Retrain(start=start)],
         "Goldfish": [baselines.Goldfish(-(-fed.rounds // 2), fed.recipe, start=start)],
@@ -72,52 +73,52 @@ def _backdoor(study: Study) -> None:
     fed = study.federation("poisoned", start, clients, attackers)
     study.plant(fed, [len(client.labels) for client in clients], ATTACKERS, trigger, validation)
 
-    def measure(settings: Sequence[Any]) -> Row:
-        score = backdoor_score(validation, trigger)
-        model, cost = study.run(
-            lambda m: fed.fork().forget(clients=attackers, method=m), settings, score
-        )
-        return backdoor_figures(model, test, trigger) | cost
+    figures = partial(backdoor_figures, test=test, trigger=trigger)
+    study.record("figures 2 and 3", "original", partial(figures, fed.model))
+    study.compare(
+        "figures 2 and 3",
+        lambda method: fed.fork().forget(clients=attackers, method=method),
+        _methods(study, fed, start),
+        backdoor_score(validation, trigger),
+        figures,
+    )
 
-    study.record("figures 2 and 3", "original", lambda: backdoor_figures(fed.model, test, trigger))
-    for name, settings in _methods(study, fed, start).items():
-        study.record("figures 2 and 3", name, partial(measure, settings))
+
+def _leaky(study: Study) -> tuple[Scale, tuple[Labelled, Labelled, Labelled]]:
+    """A scale and data on which the model overfits, and so leaks, in little time."""
+    if study.scale.examples is None:
+        return study.scale, study.load(resnet=False)
+    if study.dataset == "cifar10":  # averaging slows memorising, so the leavers get half the weight
+        weights = [CLIENTS / LEAVERS - 1] * LEAVERS + [1] * (CLIENTS - LEAVERS)
+        recipe = {"lr": 0.03, "epochs": 3, "batch_size": 40, "weights": weights}
+        own = Scale(800, 1000, 6, recipe, 1500, warm_start=study.scale.warm_start)
+        return own, study.load(False, own)
+    own = Scale(1000, 1000, 60, {"lr": 0.05, "epochs": 5}, 1500)
+    parts, generator = study.load(False, own), torch.Generator().manual_seed(study.seed)
+    for _, labels in parts:  # LeNet-5 generalises too well to leak unless some labels are wrong
+        labels[::4] = torch.randint(10, labels[::4].shape, generator=generator)
+    return own, parts
 
 
 def _membership(study: Study) -> None:
-    """A model leaks when it overfits, so the default scale trains long on few examples."""
-    small, kind = study.scale.examples is not None, _MODELS[study.dataset]
-    recipe = (
-        {"lr": 0.02, "epochs": 2, "batch_size": 25}
-        if kind == "resnet18"
-        else {"lr": 0.05, "epochs": 5}
-    )
-    own = Scale(1000, 1000, 6 if kind == "resnet18" else 60, recipe, 1500) if small else study.scale
-    train, validation, test = study.load(False, own)
-    if (
-        small and kind == "lenet5"
-    ):  # LeNet-5 generalises too well to leak unless some labels are wrong
-        generator = torch.Generator().manual_seed(study.seed)
-        for _, labels in (train, validation, test):
-            labels[::4] = torch.randint(10, labels[::4].shape, generator=generator)
-    clients, leaving = _clients(train), [0, 1, 2, 3]
+    own, (train, validation, test) = _leaky(study)
+    clients, leaving, kind = _clients(train), list(range(LEAVERS)), _MODELS[study.dataset]
     start = study.first_model(kind, train.inputs[0])
     fed = study.federation("overfitted", start, clients, leaving, own)
     forget, retain = (
-        Labelled(*map(torch.cat, zip(*part, strict=True))) for part in (clients[:4], clients[4:])
+        Labelled(*map(torch.cat, zip(*part, strict=True)))
+        for part in (clients[:LEAVERS], clients[LEAVERS:])
     )
     holdout, pool = validation.take(slice(500)), validation.take(slice(500, None))
 
     def fit_shadow(data: Dataset[Any]) -> nn.Module:
         inputs, labels = torch.utils.data.default_collate(list(data))  # type: ignore[call-overload]
-        epochs = 6 if kind == "resnet18" else 60
+        epochs = 2 if own.warm_start else 6 if kind == "resnet18" else 60
         return training.train(
-            study.model(kind, inputs[0]), inputs, labels, epochs=epochs, lr=0.03, batch_size=50
+            copy.deepcopy(start), inputs, labels, epochs=epochs, lr=0.03, batch_size=50
         )
 
-    shadows = functools.cache(
-        lambda: ff.train_shadows(fit_shadow, pool, 1 if small and kind == "resnet18" else 4)
-    )
+    shadows = functools.cache(lambda: ff.train_shadows(fit_shadow, pool, 4))
 
     def figures(model: nn.Module) -> Row:
         report = ff.audit(model, test, forget=forget, retain=retain, shadows=shadows())
@@ -140,13 +141,8 @@ def _membership(study: Study) -> None:
         report = ff.audit(model, holdout, forget=forget)
         return abs(report.value("loss attack AUC") - 50) - report.value("clean accuracy")
 
-    def measure(settings: Sequence[Any]) -> Row:
-        model, cost = study.run(job, settings, score)
-        return figures(model) | cost
-
-    study.record("figure 4", "original", lambda: figures(fed.model))
-    for name, settings in _methods(study, fed, start).items():
-        study.record("figure 4", name, partial(measure, settings))
+    study.record("figure 4", "original", partial(figures, fed.model))
+    study.compare("figure 4", job, _methods(study, fed, start), score, figures)
 
 
 def _bias(study: Study) -> None:
@@ -174,16 +170,13 @@ def _bias(study: Study) -> None:
             "clean accuracy"
         )
 
-    def measure(settings: Sequence[Any]) -> Row:
-        model, cost = study.run(
-            lambda m: fed.fork().forget(columns=[ADULT_SEX], method=m), settings, score
-        )
-        return figures(model) | cost
+    def job(method: Any) -> ff.Result:
+        return fed.fork().forget(columns=[ADULT_SEX], method=method)
 
-    study.record("table II", "original", lambda: figures(fed.model))
-    methods = _methods(study, fed, start) | {"fastforget, LEACE": ["leace"]}
-    for name in ("retrain", "CONFUSE", "fastforget", "fastforget, LEACE"):
-        study.record("table II", name, partial(measure, methods[name]))
+    every = _methods(study, fed, start)
+    methods = {name: every[name] for name in ("retrain", "CONFUSE", "fastforget")}
+    study.record("table II", "original", partial(figures, fed.model))
+    study.compare("table II", job, methods | {"fastforget, LEACE": ["leace"]}, score, figures)
 
 
 def run(study: Study) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import fastforget as ff
 from fastforget import baselines
 from fastforget.experiments.datasets import IMAGE_SETS, Labelled
-from fastforget.experiments.study import Job, Row, Scale, Study, backdoor_figures, backdoor_score
+from fastforget.experiments.study import Scale, Study, backdoor_figures, backdoor_score
 from fastforget.experiments.training import poison, with_triggered_copies
 
 DATASETS = tuple(IMAGE_SETS)
@@ -25,10 +25,8 @@ def scale(name: str, dataset: str) -> Scale:
     return Scale(2000, 1500, 1, recipe, attack_rounds=6, warm_start=warm_start, repair_rounds=1)
 
 
-def _poisoned(
-    study: Study, train: Labelled, validation: Labelled, share: float
-) -> tuple[ff.Federation, Labelled]:
-    """A federation whose first client poisons this share of its data, and that client's data."""
+def _poisoned(study: Study, train: Labelled, validation: Labelled, share: float) -> ff.Federation:
+    """A federation whose first client poisons this share of its data."""
     clients = [train.take(part) for part in ff.partition.iid(len(train.labels), CLIENTS)]
     if study.scale.attack_rounds:
         clients[0] = with_triggered_copies(clients[0], TRIGGER, share)
@@ -38,17 +36,26 @@ def _poisoned(
         f"poisoned {share:.0%}", study.first_model("resnet18", train.inputs[0]), clients, [0]
     )
     study.plant(fed, [len(client.labels) for client in clients], 1, TRIGGER, validation)
-    return fed, clients[0]
+    return fed
+
+
+def _rivals(study: Study, train: Labelled) -> dict[str, Sequence[Any]]:
+    rounds, mask = study.scale.repair_rounds, TRIGGER.mask(train.inputs[:1])
+    draws = 20 if rounds > 1 else 4
+    return {
+        "retrain": [baselines.Retrain(start=study.first_model("resnet18", train.inputs[0]))],
+        "fine-tune": [baselines.FineTune(rounds)],
+        "FedCDP": [baselines.FedCDP(0.05, rounds)],
+        "FedRecovery": [baselines.FedRecovery(scale=s) for s in (1, 3)],
+        "Ferrari": [baselines.Ferrari(lr, draws, mask=mask) for lr in (1e-5, 1e-4)],
+    }
 
 
 def run(study: Study) -> None:
     train, validation, test = study.load(resnet=True)
-    fed, _ = _poisoned(study, train, validation, 1.0)
-    score, rounds = backdoor_score(validation, TRIGGER), study.scale.repair_rounds
-
-    def measure(job: Job, settings: Sequence[Any]) -> Row:
-        model, cost = study.run(job, settings, score)
-        return backdoor_figures(model, test, TRIGGER) | cost
+    fed = _poisoned(study, train, validation, 1.0)
+    figures = partial(backdoor_figures, test=test, trigger=TRIGGER)
+    compare = partial(study.compare, score=backdoor_score(validation, TRIGGER), figures=figures)
 
     def leave(method: Any) -> ff.Result:
         return fed.fork().forget(clients=[0], method=method)
@@ -57,34 +64,19 @@ def run(study: Study) -> None:
         return ff.remove_trigger(source.model, validation.inputs[:-400], TRIGGER, method=method)
 
     full = [ff.InstantForget(rank, perturbation="patch_swap", samples=4) for rank in (1, 4)]
-    mask = TRIGGER.mask(train.inputs[:1])
-    study.record("table 1", "original", lambda: backdoor_figures(fed.model, test, TRIGGER))
-    start, draws = study.first_model("resnet18", train.inputs[0]), 20 if rounds > 1 else 4
-    rivals: dict[str, Sequence[Any]] = {
-        "retrain": [baselines.Retrain(start=start)],
-        "fine-tune": [baselines.FineTune(rounds)],
-        "FedCDP": [baselines.FedCDP(0.05, rounds)],
-        "FedRecovery": [baselines.FedRecovery(scale=s) for s in (1, 3)],
-        "Ferrari": [baselines.Ferrari(lr, draws, mask=mask) for lr in (1e-5, 1e-4)],
-    }
     edits: dict[str, Sequence[Any]] = {"InstantForget": full, "fastforget": [ff.Restore()]}
-    for job, methods in ((leave, rivals), (edit, edits)):
-        for name, settings in methods.items():
-            study.record("table 1", name, partial(measure, job, settings))
-    for name, stages in [("Stage I", "projection"), ("Stage II", "smoothing")]:
-        settings = [
-            replace(method, stages=stages) for method in (full if name == "Stage I" else full[:1])
-        ]
-        study.record("table 2", name, partial(measure, edit, settings))
+    study.record("table 1", "original", partial(figures, fed.model))
+    compare("table 1", leave, _rivals(study, train))
+    compare("table 1", edit, edits)
+    stages = {
+        "Stage I": [replace(method, stages="projection") for method in full],
+        "Stage II": [replace(full[0], stages="smoothing")],
+    }
+    compare("table 2", edit, stages)
 
     if study.dataset == "mnist" or not study.scale.attack_rounds:
         for share in (0.25, 0.5, 1.0):
-            other = fed if share == 1 else _poisoned(study, train, validation, share)[0]
+            other = fed if share == 1 else _poisoned(study, train, validation, share)
             experiment = f"figure 4, {share:.0%} poisoned"
-            study.record(
-                experiment, "original", partial(backdoor_figures, other.model, test, TRIGGER)
-            )
-            for name, settings in edits.items():
-                study.record(
-                    experiment, name, partial(measure, partial(edit, source=other), settings)
-                )
+            study.record(experiment, "original", partial(figures, other.model))
+            compare(experiment, partial(edit, source=other), edits)

@@ -1,8 +1,9 @@
 """One seed of one paper on one data set, with every model and result kept for a later run."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from fastforget.triggers import Trigger
 
 Row = dict[str, Any]
 Job = Callable[[Any], ff.Result]
+Score = Callable[[nn.Module], float]
 PLANTED = 90.0  # attack success on validation data at which the attackers stop
 
 
@@ -60,11 +62,10 @@ class Study:
     def load(self, resnet: bool, scale: Scale | None = None) -> tuple[Labelled, Labelled, Labelled]:
         """Training, validation and test data."""
         scale = scale or self.scale
-        most = (
-            None
-            if scale.examples is None
-            else max(scale.examples + scale.held_out + scale.warm_start, scale.test or 0)
-        )
+        # The warm start is shared, so its examples must be the same ones at every scale.
+        whole, most = self.scale if scale.warm_start else scale, None
+        if whole.examples is not None:
+            most = max(whole.examples + whole.held_out + whole.warm_start, whole.test or 0)
         train, test = datasets.load(self.dataset, self.data, most)
         train = train.take(
             torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(self.seed))
@@ -147,7 +148,7 @@ class Study:
             fed.train(1)
         fed.weights = None
 
-    def record(self, experiment: str, method: str, measure: Callable[[], Row]) -> Row:
+    def record(self, experiment: str, method: str, measure: Callable[[], Row]) -> None:
         path = self.folder / f"{experiment} - {method}.json"
         if not path.exists():
             self.on_step(f"{self.dataset}: {experiment}: {method}")
@@ -157,12 +158,25 @@ class Study:
         self.rows.append(
             {"experiment": experiment, "dataset": self.dataset, "method": method} | row
         )
-        return row
 
-    def run(
-        self, job: Job, settings: Sequence[Any], score: Callable[[nn.Module], float]
-    ) -> tuple[nn.Module, Row]:
-        """The model of the setting with the lowest `score`, and what that one setting cost."""
+    def compare(
+        self,
+        experiment: str,
+        job: Job,
+        methods: Mapping[str, Sequence[Any]],
+        score: Score,
+        figures: Callable[[nn.Module], Row],
+    ) -> None:
+        """Records each method's `figures`, and its cost, at the setting with the lowest `score`."""
+
+        def measure(settings: Sequence[Any]) -> Row:
+            model, cost = self._best(job, settings, score)
+            return figures(model) | cost
+
+        for name, settings in methods.items():
+            self.record(experiment, name, partial(measure, settings))
+
+    def _best(self, job: Job, settings: Sequence[Any], score: Score) -> tuple[nn.Module, Row]:
         tried: list[tuple[float, int, nn.Module, Row]] = []
         for setting in settings:
             before = PassCounter.passes
@@ -195,7 +209,7 @@ def backdoor_figures(model: nn.Module, test: Labelled, trigger: Trigger) -> Row:
     }
 
 
-def backdoor_score(validation: Labelled, trigger: Trigger) -> Callable[[nn.Module], float]:
+def backdoor_score(validation: Labelled, trigger: Trigger) -> Score:
     def score(model: nn.Module) -> float:
         report = ff.audit(
             model, validation.take(slice(-400, None)), trigger=trigger, target=0, variants=False
