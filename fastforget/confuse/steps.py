@@ -1,7 +1,9 @@
 """What a member does to forget: protected steps on its own data. Distances are in the units of
 `Protection`, in which the same numbers suit very different models."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +28,7 @@ _GLANCE = 256  # examples enough for a moment, or for comparing two models
 _STEPS = 45
 _FILTER_BUDGET = 0.1  # which costs a few tenths of a point of accuracy at most
 _MOST_FILTERS = 12
-_CLEAR = 0.5  # as a lead in `_recovery`
+_CLEAR = 0.5  # as a lead in promise
 _GONE = -6.0  # the margin to which a forgotten class is pushed
 
 
@@ -96,6 +98,23 @@ def _indecision(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
     return 3 * imbalance + 0.5 * _entropy(second).mean()
 
 
+class _Reading(NamedTuple):
+    """How a model reads poisoned examples. Their true classes are unknown, but answers that are
+    both sure and varied tend to be right."""
+
+    information: float
+    left: float  # the share that keeps its label
+
+    @property
+    def promise(self) -> float:
+        return self.information - self.left
+
+
+def _reading(model: nn.Module, data: Examples) -> _Reading:
+    logits, labels = _outputs(model, data)
+    return _Reading(_information(logits), float((logits.argmax(1) == labels).float().mean()))
+
+
 class _Shared:
     """One member's work against what its forget set teaches and retained data does not."""
 
@@ -132,34 +151,38 @@ class _Shared:
     def release(self, distance: float) -> nn.Module:
         """Moves the examples that the probe loosened off their labels, and holds the rest still.
 
-        The steps start from the probe, from a filter, or from both, and the best end is kept.
+        The steps start from the probe or from a filter. If the first end falls short, both are
+        tried, and the better is kept.
         """
         now = margins(*_outputs(self.local, self.data))
         free = _responsive(margins(self.before, self.labels) - now)
-        sample = self.data[free.cpu()][:_GLANCE]
+        sample, held = self.data[free.cpu()][:_GLANCE], self.before[~free]
+        # Nothing can do better than to read poisoned examples as well as clean ones.
+        enough = _information(held) - 0.15 if len(held) >= 32 else math.inf
         # Measured before any filter, so that the steps are short if that leaves little to do.
         steepest = self.protection.direction(self._loss(free))[1] / 3
-        starts = self._starts(sample, held=self.before[~free])
-        ends = [self._settled(*start, free, distance, steepest) for start in starts]
-        if len(ends) == 1:
-            return ends[0]
-        # No steps follow, so what is left of the backdoor now counts for more.
-        scores = [score - 4 * left for score, left in (_recovery(end, sample) for end in ends)]
-        return ends[scores.index(max(scores))]
+        starts, ends = self._starts(sample, enough), []
+        for start, steps in starts:
+            end = self._settled(start, steps, free, distance, steepest)
+            if len(starts) == 1:
+                return end
+            information, left = _reading(end, sample)
+            ends.append((information - 5 * left, end))  # no steps follow to remove what is left
+            if information > enough and left < 1.5 / held.shape[1]:
+                break
+        return max(ends, key=lambda entry: entry[0])[1]
 
-    def _starts(self, free: Examples, held: Tensor) -> list[tuple[nn.Module, int]]:
-        """Models to step from, and how many steps each needs. `held` are the others' logits."""
+    def _starts(self, free: Examples, enough: float) -> list[tuple[nn.Module, int]]:
+        """Models to step from, and how many steps each needs."""
         probed = (private_copy(self.local), _STEPS)
         if len(free) < LEAST_TO_WATCH or (model := self._best_filter(free)) is None:
             return [probed]
-        score, left = _recovery(model, free)
-        lead = score - _recovery(self.local, free)[0]
+        reading = _reading(model, free)
+        lead = reading.promise - _reading(self.local, free).promise
         if lead < -_CLEAR:
             return [probed]
-        filtered = (model, min(_STEPS, round(10 + 70 * left)))
-        # Steps cannot do better than a filter that reads poisoned examples as well as clean ones.
-        as_if_clean = len(held) >= 32 and score + left > _information(held) - 0.15
-        return [filtered] if as_if_clean and lead > _CLEAR else [probed, filtered]
+        filtered = (model, min(_STEPS, round(10 + 70 * reading.left)))
+        return [filtered] if lead > _CLEAR and reading.information > enough else [probed, filtered]
 
     def _settled(
         self, start: nn.Module, steps: int, free: Tensor, distance: float, steepest: float
@@ -189,7 +212,7 @@ class _Shared:
     def _best_filter(self, free: Examples) -> nn.Module | None:
         """The model with the one layer filtered that lets it read `free` best."""
         updates = list(self._filters(free))
-        scores = [_recovery(moved(self.model, update), free)[0] for update in updates]
+        scores = [_reading(moved(self.model, update), free).promise for update in updates]
         # Among equals the earliest is best, since it leaves the later layers what they expect.
         good = (u for u, score in zip(updates, scores, strict=True) if score > max(scores) - 0.1)
         return next((moved(self.model, update) for update in good), None)
@@ -207,16 +230,6 @@ class _Shared:
             G, S = self.protection.moments[name]
             if (change := filtering(weight, G, S, own[f"{name}/G"], _FILTER_BUDGET)) is not None:
                 yield {key: change}
-
-
-def _recovery(model: nn.Module, data: Examples) -> tuple[float, float]:
-    """A score for how well the model reads poisoned examples, and the share that keeps its label.
-
-    Their true classes are unknown, but answers that are both sure and varied tend to be right.
-    """
-    logits, labels = _outputs(model, data)
-    left = float((logits.argmax(1) == labels).float().mean())
-    return _information(logits) - left, left
 
 
 @on_member
