@@ -51,13 +51,17 @@ def launch_all():
         (torch.bfloat16, 4096, 32, True),
         (torch.float16, 333, 64, False),
     ]:
-        h, A = torch.empty(64, d, dtype=dtype), torch.empty(d, rank, dtype=dtype)
+        h, A = (
+            torch.empty(8192 if rank < 32 else 64, d, dtype=dtype),
+            torch.empty(d, rank, dtype=dtype),
+        )
         vector = torch.empty(d) if extras else None
         noise = float(extras and rank > 8)
         gpu.edit(h, h, A, A, vector, vector, vector, seed, -1.0, 0.5, False, noise)
     for dtype, rows, classes, rank, rule in [
         (torch.float32, 64, 10, 4, "logits"),
-        (torch.float32, 10_000, 10, 4, "probs"),
+        (torch.float32, 30_000, 10, 4, "probs"),
+        (torch.float16, 10_000, 1000, 4, "probs"),
         (torch.bfloat16, 10_000, 1024, 32, "probs"),
         (torch.float32, 64, 20_000, 64, "lse"),
     ]:

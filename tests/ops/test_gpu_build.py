@@ -20,8 +20,17 @@ def test_triton_kernels_compile_without_spills(capability):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     reports = json.loads(done.stdout)
-    streaming = {"thin", "sweeping", "products", "tiled", "aggregate", "errors", "gradient"}
+    streaming = {
+        "thin_edit",
+        "sweeping_edit",
+        "products",
+        "thin_smooth",
+        "tiled_smooth",
+        "aggregate",
+        "errors",
+        "gradient",
+    }
     names = [report["kernel"].removesuffix("_kernel") for report in reports]
-    assert set(names) == streaming | {"narrow", "spread", "loss"}
+    assert set(names) == streaming | {"spread", "loss"}
     assert [r for r in reports if r["spilled"] or r["shared"] > SHARED_MEMORY] == []
     assert {name for name, r in zip(names, reports, strict=True) if r["vector_loads"]} >= streaming

@@ -40,18 +40,16 @@ def test_smooth_matches_reference(backend, data):
 
 @pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 @given(data=st.data())
-def test_the_kernel_for_many_narrow_rows_matches_reference(data):
+def test_the_triton_kernel_for_large_thin_jobs_matches_reference(data):
     from fastforget.ops.gpu import smoothing
 
-    *tensors, seed, gain, threshold, edit_all, _, _, _ = data.draw(smoothings(DEVICES[-1], 1))
-    classes, rank = data.draw(st.tuples(st.integers(1, 16), st.integers(1, 8)))
-    tensors = (tensors[0][:, :classes], tensors[1][:, :rank], tensors[2][:rank, :classes])
-    settings = data.draw(st.tuples(st.sampled_from([0.7, 30.0]), st.sampled_from([2, 7])))
+    logits, coordinates, directions, *settings, _ = data.draw(smoothings(DEVICES[-1], 1))
+    if logits.shape[1] > 1 and data.draw(st.booleans()):
+        logits = logits.index_fill(1, torch.tensor(0, device=logits.device), -torch.inf)
     rule = data.draw(st.sampled_from(["probs", "lse"]))
-    arguments = (*tensors, seed, gain, threshold, edit_all, *settings, rule)
-    with mock.patch.multiple(
-        smoothing, MANY_ROWS=1, _plan=smoothing._plan.__wrapped__, _tiled=None
-    ):
+    arguments = (logits, coordinates[:, :8], directions[:8], *settings, rule)
+    always = {"_suits_thin": lambda *_: True, "_plan": smoothing._plan.__wrapped__}
+    with mock.patch.multiple(smoothing, **always):
         found = Backend("triton").run(smooth.smooth, *arguments)
     assert_matches(found, smooth.reference(*in_float64(arguments)))
 

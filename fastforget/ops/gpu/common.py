@@ -17,42 +17,6 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _interleaved(
-    pointers: tl.tensor,
-    stride: tl.tensor,
-    mask: tl.tensor,
-    COUNT: tl.constexpr,
-    FIRST: tl.constexpr,
-    STEP: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    if STEP == WIDTH:
-        found = load(pointers + FIRST * stride, mask & (FIRST < COUNT))
-    else:
-        found = tl.join(
-            _interleaved(pointers, stride, mask, COUNT, FIRST, 2 * STEP, WIDTH),
-            _interleaved(pointers, stride, mask, COUNT, FIRST + STEP, 2 * STEP, WIDTH),
-        )
-    return found
-
-
-@triton.jit
-def load_local(
-    pointers: tl.tensor,
-    stride: tl.tensor,
-    mask: tl.tensor,
-    COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """`[..., WIDTH]`: COUNT values from each pointer, then zeros.
-
-    Joined values stay in one thread, so sums over the last dimension need no shuffles.
-    """
-    found = _interleaved(pointers, stride, mask, COUNT, 0, 1, WIDTH)
-    return tl.reshape(found, pointers.shape + (WIDTH,))  # noqa: RUF005
-
-
-@triton.jit
 def _halves(x: tl.tensor) -> tl.tuple:
     """The 11 leading bits, which TF32 holds exactly, and the rest."""
     high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastforget.ops.gpu.common import dot, load, load_local, thin_dot
+from fastforget.ops.gpu.common import dot, load, thin_dot
 from fastforget.ops.gpu.noise import normals
 
 
@@ -50,7 +50,7 @@ def _steer(
 
 
 @triton.jit
-def sweeping_kernel(
+def sweeping_edit_kernel(
     out: tl.tensor,
     h: tl.tensor,
     A: tl.tensor,
@@ -151,7 +151,43 @@ def sweeping_kernel(
 
 
 @triton.jit
-def thin_kernel(
+def _interleaved(
+    pointers: tl.tensor,
+    stride: tl.tensor,
+    mask: tl.tensor,
+    COUNT: tl.constexpr,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    if STEP == WIDTH:
+        found = load(pointers + FIRST * stride, mask & (FIRST < COUNT))
+    else:
+        found = tl.join(
+            _interleaved(pointers, stride, mask, COUNT, FIRST, 2 * STEP, WIDTH),
+            _interleaved(pointers, stride, mask, COUNT, FIRST + STEP, 2 * STEP, WIDTH),
+        )
+    return found
+
+
+@triton.jit
+def _load_local(
+    pointers: tl.tensor,
+    stride: tl.tensor,
+    mask: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """`[..., WIDTH]`: COUNT values from each pointer, then zeros.
+
+    Joined values stay in one thread, so sums over the last dimension need no shuffles.
+    """
+    found = _interleaved(pointers, stride, mask, COUNT, 0, 1, WIDTH)
+    return tl.reshape(found, pointers.shape + (WIDTH,))  # noqa: RUF005
+
+
+@triton.jit
+def thin_edit_kernel(
     out: tl.tensor,
     h: tl.tensor,
     A: tl.tensor,
@@ -182,10 +218,10 @@ def thin_kernel(
     """For low ranks: keeps A and B in registers, and reads each of its share of the rows once."""
     columns = tl.arange(0, BLOCK_D).to(tl.int64)[None, :]
     inside = columns < D
-    a = load_local(A + columns * a_strides[0], a_strides[1], inside, RANK, BLOCK_RANK)
+    a = _load_local(A + columns * a_strides[0], a_strides[1], inside, RANK, BLOCK_RANK)
     b = a
     if B is not None:
-        b = load_local(B + columns * b_strides[0], b_strides[1], inside, RANK, BLOCK_RANK)
+        b = _load_local(B + columns * b_strides[0], b_strides[1], inside, RANK, BLOCK_RANK)
     origin = None if center is None else load(center + columns, inside)
     offset = None if shift is None else load(shift + columns, inside)
     direction = None if gate is None else load(gate + columns, inside)

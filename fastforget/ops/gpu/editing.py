@@ -5,7 +5,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from fastforget.ops.gpu.edit_kernels import sweeping_kernel, thin_kernel
+from fastforget.ops.gpu.edit_kernels import sweeping_edit_kernel, thin_edit_kernel
 from fastforget.ops.gpu.launch import Launch, block_size, constant_where, dense, planned
 
 
@@ -26,9 +26,12 @@ def _thin_tiles(rows: int, d: int, rank: int, held: int) -> dict[str, int] | Non
     return None
 
 
-def _sweeping_tiles(d: int, rank: int, size: int, along_rows: bool) -> dict[str, int]:
-    if rank <= 16 and d >= 512 and along_rows:
-        down, across, split, warps = 16, 512 // size, 4, 4
+def _sweeping_tiles(rows: int, d: int, rank: int, size: int, along_rows: bool) -> dict[str, int]:
+    stages = 3
+    if rows <= 1024 and d > 128:  # too few to fill the GPU, so each program must be short
+        down, across, split, warps, stages = 16, 8192 // block_size(rank), 8, 8, 1
+    elif d >= 512 and along_rows and (rank <= 16 or rows <= 4096):
+        down, across, split, warps = 16, 512 // size if rank <= 16 else 128, 4, 4
     elif size == 2:
         down, across, split, warps = 64, 64, 1, 4
     else:
@@ -39,7 +42,7 @@ def _sweeping_tiles(d: int, rank: int, size: int, along_rows: bool) -> dict[str,
         "BLOCK_RANK": block_size(rank),
         "SPLIT": split,
         "warps": warps,
-        "stages": 3,
+        "stages": stages,
     }
 
 
@@ -62,9 +65,9 @@ def _plan(
     held = block_size(rank, least=1) * (2 - symmetric) + vectors
     # In the thin kernel every thread of a row would make the row's noise again.
     thin = _thin_tiles(rows, d, rank, held) if along_rows and not noisy else None
-    tiles: dict[str, Any] = thin or _sweeping_tiles(d, rank, size, along_rows)
+    tiles: dict[str, Any] = thin or _sweeping_tiles(rows, d, rank, size, along_rows)
     return Launch(
-        thin_kernel if thin else sweeping_kernel,
+        thin_edit_kernel if thin else sweeping_edit_kernel,
         (triton.cdiv(rows, tiles.get("share", tiles["BLOCK_ROWS"])),),
         row_count=rows,
         inner_count=None if flat else inner,

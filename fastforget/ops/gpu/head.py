@@ -89,12 +89,13 @@ def _tiles(rows: int, d: int, classes: int, rank: int, size: int) -> dict[str, A
     large = rows >= 4096 and classes > 128 and rank <= 16
     down, across = (128, 128) if large else (64, 128 if rows >= 4096 else 32)
     across = block_size(classes, across)
+    depth = 256 if across <= 32 and rank <= 16 else 128  # bytes of a row at each step
     return {
         "BLOCK_ROWS": block_size(rows, down),
         "BLOCK_CLASSES": across,
-        "BLOCK_D": block_size(d, (256 if across <= 32 and rank <= 16 else 128) // size),
+        "BLOCK_D": block_size(d, 32 if large else depth // size),
         "warps": 8 if large else 4,
-        "stages": 3,
+        "stages": 5 if large and size == 2 else 3,
     }
 
 

@@ -8,9 +8,8 @@ import triton
 from torch import Tensor
 
 from fastforget.ops.gpu.launch import Launch, block_size, planned
-from fastforget.ops.gpu.smooth_kernels import narrow_kernel, tiled_kernel
-
-MANY_ROWS = 8192  # from here, a thread for each row keeps a GPU busy
+from fastforget.ops.gpu.smooth_thin import thin_smooth_kernel
+from fastforget.ops.gpu.smooth_tiled import tiled_smooth_kernel
 
 
 def _tiles(rows: int, classes: int, rank: int, samples: int) -> dict[str, int]:
@@ -36,7 +35,7 @@ def _tiled(rows: int, samples: int, **fixed: Any) -> Callable[..., None]:
     down, across = triton.cdiv(rows, tiles["ROWS"]), triton.cdiv(classes, tiles["BLOCK_CLASSES"])
     # Too few rows are split by classes, if that saves a program enough tiles to pay for a launch.
     steps = across * triton.cdiv(samples, tiles["DRAWS"])
-    splits = block_size(min(256 // down, across // 2), 64, least=1) if steps > 16 else 1
+    splits = block_size(min(1024 // down, across // 2), 64, least=1) if steps > 16 else 1
     fixed |= tiles | {
         "row_count": rows,
         "SAMPLES": samples,
@@ -46,7 +45,7 @@ def _tiled(rows: int, samples: int, **fixed: Any) -> Callable[..., None]:
         "BLOCK_UNMOVED": block_size(classes, 512 * tiles["warps"] // tiles["ROWS"], least=1),
     }
     measure, pool = (
-        Launch(tiled_kernel, (down, splits), MEASURE=m, **fixed) for m in (True, False)
+        Launch(tiled_smooth_kernel, (down, splits), MEASURE=m, **fixed) for m in (True, False)
     )
     measured, resumed = splits > 1 and fixed["RULE"] == "probs", samples > tiles["DRAWS"]
 
@@ -61,16 +60,38 @@ def _tiled(rows: int, samples: int, **fixed: Any) -> Callable[..., None]:
     return run
 
 
+def _suits_thin(rows: int, classes: int, rank: int, samples: int) -> bool:
+    width = block_size(classes, least=2)
+    fits = rank <= 8 and (128 <= width <= 4096 or width * (rank + 4) <= 192)
+    # It takes the draws one after the other, and its table costs small jobs an allocation.
+    busy = rows * samples * max(32, width) >= 2**22 and (samples <= 64 or rows * width >= 2**18)
+    return fits and (samples == 1 or busy)
+
+
+def _thin(rows: int, samples: int, **fixed: Any) -> Callable[..., None]:
+    width = block_size(fixed["CLASSES"], least=2)
+    down, warps = max(32, 256 // width) if width <= 32 else max(2, 512 // width), -(-width // 512)
+    draws, programs = max(1, 32 * warps // down), triton.cdiv(rows, down)
+    fixed |= {"ROWS": down, "DRAWS": draws, "BLOCK_CLASSES": width}
+    launch = Launch(
+        thin_smooth_kernel, (programs,), warps, row_count=rows, samples=samples, **fixed
+    )
+    size = programs * draws * down * fixed["RANK"]
+
+    def run(tensors: Sequence[Any], *steering: float) -> None:
+        out, *_, seed = tensors
+        table = None if seed is None else out.new_empty(size, dtype=torch.float32)
+        launch((*tensors, table), *steering)
+
+    return run
+
+
 @planned
 def _plan(
     rows: int, classes: int, rank: int, samples: int, edit_all: bool, rule: str
 ) -> Callable[..., None]:
-    fixed: dict[str, Any] = {"CLASSES": classes, "RANK": rank, "EDIT_ALL": edit_all, "RULE": rule}
-    width = block_size(classes, least=2)
-    if rows < MANY_ROWS or samples == 1 or rule == "logits" or rank > 8 or width * (rank + 4) > 192:
-        return _tiled(rows, samples, **fixed)
-    fixed |= {"row_count": rows, "most_samples": samples, "ROWS": 32, "BLOCK_CLASSES": width}
-    return Launch(narrow_kernel, (triton.cdiv(rows, 32),), warps=1, **fixed)
+    kind = _thin if rule != "logits" and _suits_thin(rows, classes, rank, samples) else _tiled
+    return kind(rows, samples, CLASSES=classes, RANK=rank, EDIT_ALL=edit_all, RULE=rule)
 
 
 def smooth(

@@ -126,6 +126,10 @@ def spread_kernel(
 
 
 def _tiles(rows: int, classes: int, rank: int, samples: int) -> dict[str, Any]:
+    if rows * samples <= 4096 and classes > 256:  # too few to fill the GPU, so take long strides
+        draws = block_size(samples, 16, least=1)
+        across = block_size(classes, 8192 // block_size(rank))
+        return {"ROWS": 16 // draws, "DRAWS": draws, "BLOCK_CLASSES": across, "warps": 8}
     draws = block_size(samples, 32, least=1)
     return {
         "ROWS": max(1, 32 // draws),

@@ -1,11 +1,10 @@
-"""The two kernels of the smooth operator."""
+"""The smooth operator for any rank and any number of classes, on the tensor cores."""
 
 import triton
 import triton.language as tl
 
-from fastforget.ops.gpu.common import LOWEST, add_exps, load, load_local, log_add, log_of, thin_dot
+from fastforget.ops.gpu.common import LOWEST, add_exps, load, log_add, log_of, thin_dot
 from fastforget.ops.gpu.draws import draw_weights, is_gated, log_sums, row_logits
-from fastforget.ops.gpu.noise import four_normals
 
 
 @triton.jit
@@ -66,7 +65,7 @@ def _pooled_moves(
 
 
 @triton.jit
-def tiled_kernel(
+def tiled_smooth_kernel(
     out: tl.tensor,
     logits: tl.tensor,
     coordinates: tl.tensor,
@@ -169,53 +168,3 @@ def tiled_kernel(
                 tl.store(out + at, total + load(logits + at, last), last)
             if SAMPLES > DRAWS:
                 tl.debug_barrier()
-
-
-@triton.jit
-def narrow_kernel(
-    out: tl.tensor,
-    logits: tl.tensor,
-    coordinates: tl.tensor,
-    directions: tl.tensor,
-    seed: tl.tensor,
-    gain: tl.tensor,
-    threshold: tl.tensor,
-    noise: tl.tensor,
-    row_count: tl.tensor,
-    most_samples: tl.tensor,
-    CLASSES: tl.constexpr,
-    RANK: tl.constexpr,
-    EDIT_ALL: tl.constexpr,
-    RULE: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK_CLASSES: tl.constexpr,
-) -> None:
-    """For many rows of few classes: a thread takes a row, and its draws one after the other."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live, classes = rows < row_count, tl.arange(0, BLOCK_CLASSES)[None, :]
-    gated = is_gated(coordinates, rows, live, threshold, RANK)
-    base = load_local(logits + rows * CLASSES, 1, live, CLASSES, BLOCK_CLASSES)
-    moves, same = (), tl.zeros((ROWS,), tl.int32)
-    for j in tl.static_range(RANK):
-        moves += (  # type: ignore[assignment]
-            load_local(directions + j * CLASSES + same, 1, same == 0, CLASSES, BLOCK_CLASSES),
-        )
-        steady = gain * load(coordinates + rows * RANK + j, live if EDIT_ALL else gated)
-        base += steady[:, None] * moves[j]
-    base = tl.where(classes < CLASSES, base, float("-inf"))
-    deviation, key = tl.where(gated, noise, 0.0), tl.load(seed)
-    samples = tl.where(tl.max(gated.to(tl.int32), 0) > 0, most_samples, 1)
-    total = tl.zeros((ROWS, BLOCK_CLASSES), tl.float32)
-    peak, draw = total + LOWEST, 0
-    while draw < samples:
-        z = base
-        for j in tl.static_range(RANK):
-            if j % 4 == 0:
-                four = four_normals(key, rows, draw, j // 4)
-            z += (deviation * four[j % 4])[:, None] * moves[j]
-        if RULE == "probs":
-            z -= log_add(tl.full((ROWS,), float("-inf"), tl.float32), z, 1)[:, None]
-        peak, total = add_exps(peak, total, z[:, :, None], 2)
-        draw += 1
-    inside = live[:, None] & (classes < CLASSES)
-    tl.store(out + rows[:, None] * CLASSES + classes, log_of(peak, total / samples), inside)
