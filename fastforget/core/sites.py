@@ -59,8 +59,9 @@ def change_first(value: Any, change: Change) -> Any:
 def change_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any], change: Change
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if any(map(_is_features, args)):
-        return change_first(args, change), kwargs
+    for index, value in enumerate(args):
+        if _is_features(value):
+            return (*args[:index], change(value), *args[index + 1 :]), kwargs
     return args, change_first(kwargs, change)
 
 

@@ -57,5 +57,7 @@ class Edit(Attachment):
     def _edit(self, h: Tensor, gate: Tensor | None) -> Tensor:
         threshold = 0.0 if gate is None else 1.0
         operands = (self.A, self.B, self.center, self.shift, gate)
-        rows = edit(h.movedim(self.axis, -1), *operands, None, 1.0, threshold, False, 0.0)
-        return rows.movedim(-1, self.axis)
+        turned = self.axis not in (-1, h.dim() - 1)
+        rows = h.movedim(self.axis, -1) if turned else h
+        rows = edit(rows, *operands, None, 1.0, threshold, False, 0.0)
+        return rows.movedim(-1, self.axis) if turned else rows
