@@ -92,7 +92,8 @@ void smooth_backward(py::handle out, py::handle grad, py::handle pooled, py::han
 
 void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle center,
                  py::handle weight, py::handle bias, py::handle seed, float gain, float threshold,
-                 bool edit_all, float noise, int64_t samples, std::string_view aggregate) {
+                 bool edit_all, float noise, int64_t samples, std::string_view aggregate,
+                 const py::args& kept) {
   SmoothHead job;
   read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
   job.h = Argument(h, "h").rows(job.out.rows, kAny);
@@ -100,7 +101,24 @@ void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle cent
   job.center = Argument::optional(center, "center").vector(job.h.width);
   job.weight = Argument(weight, "head.weight").rows(job.out.width, job.h.width);
   job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
+  if (kept.size()) {
+    if (kept.size() != 3 || job.h.rows > kFewRows)
+      throw py::value_error("the three products can be kept only for few rows");
+    job.logits = Argument(kept[0], "logits").rows(job.out.rows, job.out.width);
+    job.coordinates = Argument(kept[1], "coordinates").rows(job.out.rows, job.basis.rows);
+    job.directions = Argument(kept[2], "directions").rows(job.basis.rows, job.out.width);
+  }
   fill_output(kernels().smooth_head, job);
+}
+
+void head_backward(py::handle out, py::handle grad, py::handle weight) {
+  HeadBackward job;
+  job.out = Argument(out, "out").rows(kAny, kAny);
+  job.grad = Argument(grad, "grad").rows(job.out.rows, kAny);
+  const Argument weights(weight, "head.weight");
+  weights.require(weights.dims() == 2, "must be a matrix");
+  job.weight = weights.rows(job.grad.width, job.out.width);
+  fill_output(kernels().head_backward, job);
 }
 
 void aggregate(py::handle out, py::handle stacked, std::string_view rule) {
@@ -125,6 +143,7 @@ void bind_projection(py::module_& module) {
   module.def("smooth_logits", smooth_logits);
   module.def("smooth_backward", smooth_backward);
   module.def("smooth_head", smooth_head);
+  module.def("head_backward", head_backward);
   module.def("aggregate", aggregate);
 }
 

@@ -36,12 +36,21 @@ inline bool find_coordinates(const SmoothHead& job, const Matrix& basis, float* 
   return moved;
 }
 
+// Rows of `to` past those of `from` become 0.
+inline void copy(const View& from, const View& to) {
+  const Buffer<> row(1, padded(to.width));
+  for (int64_t i = 0; i < to.rows; ++i) {
+    i < from.rows ? read_row(from, i, row) : void(memset(row, 0, padded(to.width) * sizeof(float)));
+    write_row(to, i, row);
+  }
+}
+
 // Reading the weights costs the most, so the rows and the basis go through them together.
 inline void smooth_few_rows(const SmoothHead& job) {
   const int64_t rows = job.h.rows, d = job.h.width, classes = job.out.width,
                 width = padded(classes);
   // A single draw is edited first, and needs no directions. Nor do rows of which none is gated.
-  const bool single = job.samples == 1;
+  const bool kept = job.logits.data, single = job.samples == 1 && !kept;
   const Matrix basis(single ? View() : job.basis), bias(job.bias);
   const Buffer<> coordinates(rows, basis.rows);
   const int64_t rank = !single && find_coordinates(job, basis, coordinates) ? basis.rows : 0;
@@ -58,9 +67,12 @@ inline void smooth_few_rows(const SmoothHead& job) {
   for (int64_t i = 0; bias && i < rows; ++i)
     add_rows(products + i * width, products + i * width, bias[0], width);
   const View logits = view_of(products, rows, classes, width);
+  const View along = view_of(coordinates, rows, basis.rows, basis.rows);
+  const View directions = view_of(products + rows * width, rank, classes, width);
+  if (kept)
+    copy(logits, job.logits), copy(along, job.coordinates), copy(directions, job.directions);
   if (!rank) return aggregate({job.out, logits, job.pooling});
-  smooth_logits({job, logits, view_of(coordinates, rows, rank, rank),
-                 view_of(products + rows * width, rank, classes, width)});
+  smooth_logits({job, logits, along, directions});
 }
 
 // The weights stay in cache, and h is read once.
@@ -90,6 +102,29 @@ inline void smooth_many_rows(const SmoothHead& job) {
         smoother.smooth_row(begin + i, own, coordinates + i * rank);
       }
     }
+  });
+}
+
+// One pass over the weights, in their own dtype. Threads take columns, so sums keep their order.
+void head_backward(const HeadBackward& job) {
+  constexpr int64_t kColumns = 256, kClasses = 16;
+  const Matrix grad(job.grad);
+  const int64_t rows = grad.rows, d = job.out.width, classes = job.weight.rows;
+  const double cost = (rows + 4.0) * classes * kColumns;
+  in_parallel((d + kColumns - 1) / kColumns, cost, [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kColumns, width = smaller(end * kColumns, d) - first;
+    const Buffer<> sums(rows, spaced(width));
+    const Buffer<float*> own(1, rows);
+    memset(sums, 0, rows * spaced(width) * sizeof(float));
+    for (int64_t i = 0; i < rows; ++i) own[i] = sums + i * spaced(width);
+    View part = job.weight, out = job.out;
+    part.width = out.width = width, out.data += first * out.step;
+    for (int64_t c = 0; c < classes; c += kClasses) {
+      part.data = row_address(job.weight, c) + first * part.step;
+      part.rows = smaller(kClasses, classes - c);
+      combine(own, rows, {grad[0] + c, grad.stride, 1}, Matrix(part), own);
+    }
+    for (int64_t i = 0; i < rows; ++i) write_row(out, i, own[i]);
   });
 }
 

@@ -15,7 +15,7 @@
 namespace ff {
 
 const Kernels FF_KERNELS = {
-    edit,      smooth_logits, smooth_backward,   smooth_head,        aggregate,
+    edit,      smooth_logits, smooth_backward,   smooth_head,        head_backward, aggregate,
     make_mask, step,          confusion_forward, confusion_backward,
 };
 

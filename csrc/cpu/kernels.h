@@ -46,7 +46,13 @@ struct SmoothBackward : SmoothLogits {
 constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any size
 
 struct SmoothHead : Smooth {
-  View h, basis, center, weight, bias;  // basis is k rows of d
+  View h, basis, center, weight, bias;   // basis is k rows of d
+  View logits, coordinates, directions;  // optional, for few rows: these receive the products
+};
+
+// out = grad @ weight, for few rows.
+struct HeadBackward {
+  View out, grad, weight;
 };
 
 struct Aggregate {
@@ -67,6 +73,7 @@ struct Kernels {
   void (*smooth_logits)(const SmoothLogits&);
   void (*smooth_backward)(const SmoothBackward&);
   void (*smooth_head)(const SmoothHead&);
+  void (*head_backward)(const HeadBackward&);
   void (*aggregate)(const Aggregate&);
   void (*make_mask)(Spans, MaskSettings);
   void (*step)(Spans, StepSettings);

@@ -30,18 +30,8 @@ class Spreader {
   void spread_row(int64_t row, float* const* sums) {
     read_row(job_.logits, row, logits_), read_row(job_.coordinates, row, coordinates_);
     source_.start_row(row, logits_, coordinates_);
-    const int64_t samples = source_.samples();
-    prepare(row, samples);
-    for (int64_t first = 0; first < samples; first += kLanes) {
-      const int count = smaller<int64_t>(kLanes, samples - first);
-      source_.make(first, count, draws_);
-      for (int i = 0; i < count; ++i) {
-        to_gradient(draws_[i]);
-        add_rows(total_, total_, draws_[i], width_);
-      }
-      if (sums && source_.noisy())
-        combine(sums, rank_, {source_.noise(), kLanes, 1}, rows_from(draws_[0], count), sums);
-    }
+    read_row(job_.grad, row, grad_), read_row(job_.pooled, row, pooled_);
+    source_.noisy() ? spread_draws(sums) : spread_one();
     if (sums) combine(sums, rank_, {coordinates_, 1, 0}, rows_from(total_, 1), sums);
     write_row(job_.out, row, total_);
   }
@@ -56,13 +46,39 @@ class Spreader {
     for (int64_t i = 0, width = width_; i < width; i += kLanes) body(i);
   }
 
-  void prepare(int64_t row, int64_t samples) {
-    read_row(job_.grad, row, grad_);
+  // A row without noise is its own only draw, whose softmax is exp(pooled).
+  void spread_one() {
+    if (job_.pooling == Pooling::logits) return void(memcpy(total_, grad_, width_ * sizeof(float)));
+    Floats sum{};
+    each_vector([&](int64_t i) {
+      const Floats own = load(pooled_ + i) == -kInfinity ? Floats{} : load(grad_ + i);
+      store(total_ + i, own), sum += own;
+    });
+    if (job_.pooling == Pooling::lse) return;
+    exponentiate_all(pooled_, width_ / kLanes, Floats{}, softmax_, -reduce(sum, kAdd));
+    add_rows(total_, total_, softmax_, width_);
+  }
+
+  void spread_draws(float* const* sums) {
+    const int64_t samples = source_.samples();
+    prepare(samples);
+    for (int64_t first = 0; first < samples; first += kLanes) {
+      const int count = smaller<int64_t>(kLanes, samples - first);
+      source_.make(first, count, draws_);
+      for (int i = 0; i < count; ++i) {
+        to_gradient(draws_[i]);
+        add_rows(total_, total_, draws_[i], width_);
+      }
+      if (sums)
+        combine(sums, rank_, {source_.noise(), kLanes, 1}, rows_from(draws_[0], count), sums);
+    }
+  }
+
+  void prepare(int64_t samples) {
     each_vector([&](int64_t i) {
       store(grad_ + i, load(grad_ + i) * (1.0f / samples)), store(total_ + i, Floats{});
     });
     if (job_.pooling == Pooling::logits) return;
-    read_row(job_.pooled, row, pooled_);
     Floats least{};
     each_vector([&](int64_t i) {
       // A class that is masked in every draw gets no gradient, where -inf - -inf would give NaN.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastforget.ops.checks import check_floats, check_shape
 from fastforget.ops.edit import is_gated, replay
+from fastforget.ops.native import native
 from fastforget.ops.operator import (
     gpu_kernels,
     has_kernel,
@@ -60,16 +61,28 @@ def _fused_products(rows: Tensor, *operands: Any) -> Products:
     return (products if rows.is_cpu else gpu_kernels().products)(rows, *operands)
 
 
+def _are_few(rows: Tensor) -> bool:
+    """Then a CPU spends its time reading the weights, which the kernels do once, in any dtype."""
+    return rows.is_cpu and rows.shape[0] <= native.FEW_ROWS
+
+
 class _Smooth(torch.autograd.Function):
     """One node in autograd's graph, for gradients of the rows and the head."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         *operands, seed, ctx.plan = rest
-        # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
-        ready = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
-        found = _fused_products(rows, ready, *operands)
-        pooled = smooth.fill(torch.empty_like(found[0]), *found, seed, *ctx.plan)
+        bias, U, center = operands
+        pooled = rows.new_empty((rows.shape[0], weight.shape[0]), dtype=torch.float32)
+        if _are_few(rows):
+            (count, classes), rank, ready = pooled.shape, U.shape[1], weight
+            found = tuple(map(pooled.new_empty, [pooled.shape, (count, rank), (rank, classes)]))
+            native.smooth_head(pooled, rows, U, center, weight, bias, seed, *ctx.plan, *found)
+        else:
+            # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
+            ready = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
+            found = _fused_products(rows, ready, *operands)
+            smooth.fill(pooled, *found, seed, *ctx.plan)
         ctx.save_for_backward(rows, weight, *operands, seed, ready, pooled, *found)
         return pooled.to(rows.dtype, copy=True)  # which the caller may then change in place
 
@@ -84,14 +97,22 @@ class _Smooth(torch.autograd.Function):
         of_logits, of_directions = both.tensor_split([len(grad)]) if needed[1] else (both, both)
         grads: list[Tensor | None] = [None] * len(needed)
         with without_autocast(grad):
-            narrow = of_logits.to(dtype := ready.dtype)
+            narrow = of_logits.to(dtype := ready.dtype if rows.is_cuda else torch.float32)
             if needed[0]:
-                grads[0] = _through_edit(narrow @ ready, U, found[1], ctx.plan)
+                grads[0] = _through_edit(_through_head(narrow, ready), U, found[1], ctx.plan)
             if needed[1]:
                 grads[1] = (U.float() @ of_directions).T.to(dtype).addmm(narrow.T, rows.to(dtype))
             if needed[2]:
                 grads[2] = of_logits.sum(0)
         return tuple(grads)
+
+
+def _through_head(grad: Tensor, weight: Tensor) -> Tensor:
+    if not _are_few(grad):
+        return grad @ weight
+    out = grad.new_empty((grad.shape[0], weight.shape[1]))
+    native.head_backward(out, grad, weight)
+    return out
 
 
 def _through_edit(grad: Tensor, U: Tensor, coordinates: Tensor, plan: Plan) -> Tensor:

@@ -75,6 +75,8 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
         {spread.view, steering, 21, pooling}, given.view, coordinates.view, directions.view};
     FF_KERNELS.smooth_logits(forward);
     FF_KERNELS.smooth_backward({forward, grad.view, spread.view, sums.view});
+    FF_KERNELS.head_backward({out.view, grad.view, weight.view});
+    out.print("head_backward");
     spread.print("smooth_backward"), sums.print("smooth_backward");
     FF_KERNELS.aggregate({logits.view, stacked.view, pooling});
     logits.print("aggregate");

@@ -126,14 +126,21 @@ def test_gradients(device, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("classes", [None, 7])
+@pytest.mark.parametrize("classes", [None, 37])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"tau": 0.7}, {"alpha": 0.5, "tau": 0.7}, {"alpha": 0.5, "tau": 0.7, "project": "all"}],
+    [
+        {},
+        {"tau": 0.7},
+        {"alpha": 0.5, "tau": 0.7},
+        {"alpha": 0.5, "tau": 50},
+        {"alpha": 0.5, "tau": 0.7, "project": "all"},
+    ],
 )
-def test_fused_gradients_under_a_fixed_basis(device, dtype, classes, settings):
-    x, center = (torch.randn(shape, device=device).to(dtype) for shape in [(3, 11, 20), (20,)])
-    U, linear = basis(20, 3, device), classes and nn.Linear(20, classes).to(device, dtype)
+@pytest.mark.parametrize(("rows", "d"), [(11, 20), (20, 20), (1, 531)])
+def test_fused_gradients_under_a_fixed_basis(device, dtype, classes, settings, rows, d):
+    x, center = (torch.randn(shape, device=device).to(dtype) for shape in [(3, rows, d), (d,)])
+    U, linear = basis(d, 3, device), classes and nn.Linear(d, classes).to(device, dtype)
 
     def derivatives(dtype):
         h, head = x.to(dtype).clone().requires_grad_(), linear and linear.to(dtype)
