@@ -64,6 +64,11 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 const char* problem(int device) {
+#if CUDART_VERSION >= 12010
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver < 12010)
+    return "the driver predates CUDA 12.1, whose larger kernel arguments this build uses";
+#endif
   cudaFuncAttributes attributes;
   return on_device(device,
                    [&] { cudaFuncGetAttributes(&attributes, step_kernel<Optimizer::plain>); });

@@ -76,8 +76,15 @@ def _shortened(rows: Tensor) -> Tensor:
         return rows
     words = F.pad(rows, (0, -rows.shape[1] % _DIGESTED_BYTES)).view(torch.int32)
     parts = words.unflatten(1, (-1, _DIGESTED_BYTES // 4))
-    odd = torch.arange(1, 2 * parts.shape[1], 2, dtype=torch.int32, device=rows.device)
-    return (parts * odd[:, None]).sum(1, dtype=torch.int32)  # so that a part's place counts
+    places = torch.arange(1, parts.shape[1] + 1, dtype=torch.int32, device=rows.device)
+    # Scrambled, or changes of sign or of place in two parts would cancel.
+    return _scrambled(parts ^ _scrambled(places)[:, None]).sum(1, dtype=torch.int32)
+
+
+def _scrambled(words: Tensor) -> Tensor:
+    for factor in (0x7FEB352D, 0x446CA68B):
+        words = (words ^ (words >> 15)).mul_(factor)
+    return words
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

@@ -62,7 +62,8 @@ def unlearn(task: Task, method: Any, title: str) -> tuple[Result, Edit | None]:
 
 
 def _forget_examples(task: Task, settings: Any, report: Report) -> nn.Module:
-    original, trained = task.model, _train(task, settings, report)
+    original, task = task.model, _for_training(task)
+    trained = settings(task, report)
     if not isinstance(settings, Protected):  # which judges itself as it goes
         _check(task, trained, report)
     return _in_form_of(original, trained)
@@ -74,7 +75,8 @@ def _forget_columns(task: Task, settings: Any, report: Report) -> tuple[nn.Modul
     if closed_form:
         check_columns(task, report, {}, erasure)
         return erasing(original, erasure), erasure
-    trained = _train(task, settings, report)
+    task = _for_training(task)
+    trained = settings(task, report)
     # A model retrained on blank columns must see them blank from now on too.
     blank = blanking(chosen) if isinstance(settings, Retrain) else None
     check_columns(task, report, difference(trained, task.model), blank)
@@ -82,10 +84,9 @@ def _forget_columns(task: Task, settings: Any, report: Report) -> tuple[nn.Modul
     return (model, erasure) if blank is None else (erasing(model, blank), blank)
 
 
-def _train(task: Task, settings: Any, report: Report) -> nn.Module:
-    """Runs a gradient-based method, and leaves in `task` the copy that it started from."""
-    task.model, task.erasure = _trainable_copy(task.model), task.erasure or _earlier_erasure(task)
-    return settings(task, report)
+def _for_training(task: Task) -> Task:
+    erasure = task.erasure or _earlier_erasure(task)
+    return dataclasses.replace(task, model=_trainable_copy(task.model), erasure=erasure)
 
 
 def _check(task: Task, model: nn.Module, report: Report) -> None:

@@ -15,7 +15,13 @@ from torch import Tensor
 from fastforget.ops.checks import check_floats, check_shape
 from fastforget.ops.native import native
 from fastforget.ops.noise import normals
-from fastforget.ops.operator import Operator, has_kernel, is_unobserved, working_dtype
+from fastforget.ops.operator import (
+    Operator,
+    has_kernel,
+    is_unobserved,
+    without_autocast,
+    working_dtype,
+)
 
 
 def is_gated(score: Tensor, threshold: float) -> Tensor:
@@ -101,7 +107,8 @@ def replay(
     swapped = (grad, B, A, None, None, None, None, gain, 0.0, False, 0.0)
     if is_unobserved(grad):
         return operator.fill(out, *swapped, flags, flags is not None)
-    found = reference(*swapped)  # for a second derivative, or a batch of gradients
+    with without_autocast(grad):  # for a second derivative, or a batch of gradients
+        found = reference(*swapped)
     return found if flags is None else torch.where(flags[..., None].bool(), found, grad)
 
 

@@ -66,42 +66,52 @@ def _are_few(rows: Tensor) -> bool:
     return rows.is_cpu and rows.shape[0] <= native.FEW_ROWS
 
 
+def _version(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
 class _Smooth(torch.autograd.Function):
     """One node in autograd's graph, for gradients of the rows and the head."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        *operands, seed, ctx.plan = rest
-        bias, U, center = operands
+        bias, U, center, seed, ctx.plan = rest
         pooled = rows.new_empty((rows.shape[0], weight.shape[0]), dtype=torch.float32)
+        fastest = weight
         if _are_few(rows):
-            (count, classes), rank, ready = pooled.shape, U.shape[1], weight
-            found = tuple(map(pooled.new_empty, [pooled.shape, (count, rank), (rank, classes)]))
-            native.smooth_head(pooled, rows, U, center, weight, bias, seed, *ctx.plan, *found)
+            (count, classes), rank = pooled.shape, U.shape[1]
+            kept = tuple(map(pooled.new_empty, [pooled.shape, (count, rank), (rank, classes)]))
+            native.smooth_head(pooled, rows, U, center, weight, bias, seed, *ctx.plan, *kept)
         else:
             # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
-            ready = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
-            found = _fused_products(rows, ready, *operands)
-            smooth.fill(pooled, *found, seed, *ctx.plan)
-        ctx.save_for_backward(rows, weight, *operands, seed, ready, pooled, *found)
+            fastest = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
+            kept = _fused_products(rows, fastest, bias, U, center)
+            smooth.fill(pooled, *kept, seed, *ctx.plan)
+        # Autograd forbids changes to what is saved, so save only what a first derivative reads.
+        ctx.inputs = (rows, weight, bias, U, center)
+        ctx.versions = list(map(_version, ctx.inputs))
+        read = None if not weight.requires_grad else rows.clone() if rows.is_inference() else rows
+        ctx.save_for_backward(read, fastest, U, seed, pooled, *kept)
         return pooled.to(rows.dtype, copy=True)  # which the caller may then change in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, bias, U, center, seed, ready, pooled, *found = ctx.saved_tensors
-        needed = ctx.needs_input_grad
-        if torch.is_grad_enabled() or not is_unobserved(grad):
-            arguments = (rows, weight, bias, U, center, seed, ctx.plan)
-            return tuple(pull_back(_differentiable, arguments, needed)[1](grad))
-        both = smooth_backward(grad, pooled, *found, seed, *ctx.plan, needed[1])
-        of_logits, of_directions = both.tensor_split([len(grad)]) if needed[1] else (both, both)
-        grads: list[Tensor | None] = [None] * len(needed)
+        rows, weight, U, seed, pooled, *kept = ctx.saved_tensors
+        needed, grads = ctx.needs_input_grad, list[Tensor | None]([None] * 7)
         with without_autocast(grad):
-            narrow = of_logits.to(dtype := ready.dtype if rows.is_cuda else torch.float32)
+            if torch.is_grad_enabled() or not is_unobserved(grad):
+                if ctx.versions != list(map(_version, ctx.inputs)):
+                    raise RuntimeError("an input of project_smooth was since modified in place")
+                return tuple(
+                    pull_back(_differentiable, (*ctx.inputs, seed, ctx.plan), needed)[1](grad)
+                )
+            both = smooth_backward(grad, pooled, *kept, seed, *ctx.plan, needed[1])
+            of_logits = both[: len(grad)] if needed[1] else both
             if needed[0]:
-                grads[0] = _through_edit(_through_head(narrow, ready), U, found[1], ctx.plan)
-            if needed[1]:
-                grads[1] = (U.float() @ of_directions).T.to(dtype).addmm(narrow.T, rows.to(dtype))
+                grads[0] = _through_edit(_through_head(of_logits, weight), U, kept[1], ctx.plan)
+            if needed[1]:  # in float32, since along U the two terms are large and cancel
+                along = both[len(grad) :].T @ U.T.float()
+                grads[1] = along.addmm_(of_logits.T, rows.float())
             if needed[2]:
                 grads[2] = of_logits.sum(0)
         return tuple(grads)
@@ -109,7 +119,7 @@ class _Smooth(torch.autograd.Function):
 
 def _through_head(grad: Tensor, weight: Tensor) -> Tensor:
     if not _are_few(grad):
-        return grad @ weight
+        return grad.to(weight.dtype) @ weight
     out = grad.new_empty((grad.shape[0], weight.shape[1]))
     native.head_backward(out, grad, weight)
     return out
@@ -117,7 +127,7 @@ def _through_head(grad: Tensor, weight: Tensor) -> Tensor:
 
 def _through_edit(grad: Tensor, U: Tensor, coordinates: Tensor, plan: Plan) -> Tensor:
     """The rows reach the head through the projection, so their gradient goes back through it."""
-    every_row = plan.edit_all or not plan.threshold
+    every_row = plan.edit_all or plan.threshold <= 0
     flags = None if every_row else is_gated(coordinates[:, 0].abs(), plan.threshold)
     return replay(grad, grad, U, U, plan.gain, flags if flags is None else flags.view(torch.uint8))
 

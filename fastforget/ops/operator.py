@@ -22,6 +22,7 @@ _NOTHING = contextlib.nullcontext()
 # Looked up once: every call asks these, and a small kernel takes only a microsecond or two.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _jit_trace = torch._C._get_tracing_state
 
 
@@ -65,6 +66,8 @@ def is_unobserved(*tensors: Tensor | None, ignoring_autograd: bool = False) -> b
             type(tensor) not in _PLAIN_TYPES
             or (recording and tensor.requires_grad)
             or tensor.is_neg()
+            or tensor._is_zerotensor()  # autograd makes these two kinds, which have no memory
+            or _is_batched(tensor)
         ):
             return False
     return True

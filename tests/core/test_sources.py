@@ -103,6 +103,7 @@ def test_long_examples_that_differ_anywhere_have_different_digests():
     images = torch.rand(1, 3, 128, 129).repeat(6, 1, 1, 1)
     images[1, 0, 0, 0], images[2, -1, -1, -1], images[3] = 2, 2, images[3].roll(1, 0)
     images[4] = images[4].flatten().roll(4096).view(3, 128, 129)
+    assert Batch(torch.cat([x := torch.rand(1, 2, 4096), -x])).digests().unique().numel() == 2
     digests = Batch(images.to(memory_format=torch.channels_last)).digests()
     assert len(digests.unique()) == 5 and digests[0] == digests[5] == Batch(images[:1]).digests()
 

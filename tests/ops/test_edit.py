@@ -101,6 +101,12 @@ def test_opcheck(device, dtype):
     torch.library.opcheck(operator.overload, (h, A, B, *vectors, seed, 0.5, 0.1, False, 0.3))
 
 
+def test_a_kernel_refuses_rows_of_another_width(backend):
+    h, A = torch.ones(4, 12, device=backend.device), torch.ones(8, 2, device=backend.device)
+    with pytest.raises(ValueError, match=r"wrong shape|12 features"):
+        backend.run(operator, h, A, A, None, None, None, None, 1.0, 0.0, False, 0.0)
+
+
 def test_the_registered_operator_checks_its_arguments():
     h, A = torch.randn(4, 8), torch.randn(8, 2)
     with pytest.raises(ValueError, match=r"B must have shape \[8, 2\]"):

@@ -5,6 +5,7 @@ import torch
 
 import fastforget as ff
 from fastforget.ops.confusion import confusion_backward, confusion_forward
+from fastforget.ops.edit import edit
 from fastforget.ops.smooth import smooth_backward
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -56,6 +57,8 @@ def test_a_launch_is_reused_only_for_tensors_like_the_first():
     for h, tau in [(aligned, 0), (aligned, 0.5), (shifted, 1), (aligned.half(), 1)] * 2:
         expected = torch.where(h[:, :1].abs() >= tau, h * (1 - U.sum(1)).to(h.dtype), h)
         torch.testing.assert_close(ff.project_smooth(h, U, tau=tau), expected)
+    with pytest.raises(ValueError, match="cpu tensor"):
+        edit(aligned, V := U.cpu(), V, None, None, None, None, -1.0, 0.0, False, 0.0)
     memory.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
         ff.project_smooth(aligned, U)

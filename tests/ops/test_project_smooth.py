@@ -156,6 +156,53 @@ def test_fused_gradients_under_a_fixed_basis(device, dtype, classes, settings, r
         assert (found - exact).norm() <= max(1e-5, 2 * torch.finfo(dtype).eps) * exact.norm()
 
 
+@pytest.mark.parametrize("classes", [None, 5])
+def test_gradients_that_are_batched_zero_or_under_autocast(device, classes):
+    h, U = torch.randn(4, 8, device=device, requires_grad=True), basis(8, 2, device)
+    head = classes and nn.Linear(8, classes, device=device)
+
+    def call(x):
+        return ff.project_smooth(x, U, head, tau=0.5)
+
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(call, h, vectorize=True), jacobian(call, h))
+    assert not torch.autograd.grad(call(h).sgn().sum(), h)[0].any()
+    loss = call(h).square().sum()
+    with torch.autocast(device, torch.bfloat16):
+        found = torch.autograd.grad(loss, h, create_graph=True)
+    torch.testing.assert_close(found, torch.autograd.grad(loss, h))
+
+
+@pytest.mark.parametrize("rows", [3, 60])
+def test_what_a_gradient_does_not_read_may_change_or_come_from_inference(device, rows):
+    x, U = torch.randn(rows, 8, device=device, requires_grad=True), basis(8, 2, device)
+    head, center = nn.Linear(8, 3, device=device), torch.zeros(8, device=device)
+
+    def loss(h):
+        return ff.project_smooth(h, U, head, alpha=0.5, center=center, generator=seeded())[0, 0]
+
+    expected = torch.autograd.grad(loss(x), [x, head.weight])
+    with torch.inference_mode():
+        features = x * 1
+    torch.testing.assert_close(torch.autograd.grad(loss(features), head.weight)[0], expected[1])
+    head.requires_grad_(False)
+    found = loss(h := x * 1)
+    h.relu_(), center.add_(1)
+    torch.testing.assert_close(torch.autograd.grad(found, x, retain_graph=True)[0], expected[0])
+    with pytest.raises(RuntimeError, match="in place"):
+        torch.autograd.grad(found, x, create_graph=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_heads_gradient_survives_features_that_are_large_along_the_basis(device, dtype):
+    U, head = basis(64, 2, device), nn.Linear(64, 5).to(device, dtype)
+    h, grads = (torch.randn(200, 64, device=device) + 300 * U[:, 0]).to(dtype), []
+    for own in (dtype, torch.float64):
+        y = ff.project_smooth(h.to(own), U, head.to(own))
+        grads += torch.autograd.grad(y[:, 0].sum(), head.weight)
+    assert (grads[0] - grads[1]).norm() < torch.finfo(dtype).eps * grads[1].norm()
+
+
 def test_gradients_do_not_depend_on_the_threads():
     h, U, head = torch.randn(700, 40, requires_grad=True), basis(40, 5), nn.Linear(40, 33)
     arguments = [

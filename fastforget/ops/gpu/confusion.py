@@ -104,16 +104,12 @@ def _over_rows(rows: int, classes: int, strides: Any, out_strides: Any = None) -
     tile = 2048 if out_strides else 4096  # logits a program holds at once
     across = block_size(classes, tile, least=2)
     down = min(256, tile // across)
-    return Launch(
-        gradient_kernel if out_strides else errors_kernel,
-        (triton.cdiv(rows, down),),
-        row_count=rows,
-        strides=constant_where(strides, classes),
-        out_strides=constant_where(out_strides or (), classes),
-        CLASSES=classes,
-        BLOCK_ROWS=down,
-        BLOCK_CLASSES=across,
-    )
+    fixed: dict[str, Any] = {"row_count": rows, "strides": constant_where(strides, classes)}
+    fixed |= {"CLASSES": classes, "BLOCK_ROWS": down, "BLOCK_CLASSES": across}
+    grid = (triton.cdiv(rows, down),)
+    if out_strides is None:
+        return Launch(errors_kernel, grid, **fixed)
+    return Launch(gradient_kernel, grid, out_strides=constant_where(out_strides, classes), **fixed)
 
 
 @planned

@@ -50,7 +50,7 @@ def _sweeping_tiles(rows: int, d: int, rank: int, size: int, along_rows: bool) -
 def _plan(
     shape: tuple[int, ...],
     strides: tuple[tuple[int, ...], ...],
-    rank: int,
+    basis: tuple[int, ...],
     size: int,
     symmetric: bool,
     vectors: int,
@@ -58,7 +58,9 @@ def _plan(
     edit_all: bool,
     replay: bool,
 ) -> Launch:
-    *outer, inner, d = shape
+    (*outer, inner, width), (d, rank) = shape, basis
+    if width != d:
+        raise ValueError(f"h has {width} features, but the edit takes {d}")
     rows = inner * outer[0] if outer else inner
     flat = not outer or all(own[0] == inner * own[1] for own in strides[:2])
     along_rows = strides[0][-1] == strides[1][-1] == 1
@@ -108,7 +110,7 @@ def edit(
     vectors = (dense(center), dense(shift), dense(gate))
     given = 3 - (center is None) - (shift is None) - (gate is None)
     kind = (max(h.element_size(), A.element_size()), A is B, given, noise != 0, edit_all, replay)
-    launch = _plan(source.shape, strides, A.shape[1], *kind)
+    launch = _plan(source.shape, strides, A.shape, *kind)
     operands = (A, None if A is B else B, *vectors, seed if noise else None, flags)
     launch((target, source, *operands), gain, threshold, noise)
     if target is not out and target.data_ptr() != out.data_ptr():

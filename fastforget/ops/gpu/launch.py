@@ -38,7 +38,7 @@ class Launch:
     ) -> None:
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         self.options = {"num_warps": warps, "num_stages": stages}
-        self.fixed = [fixed[name] for name in kernel.arg_names if name in fixed]
+        self.fixed = [fixed[name] for name in kernel.arg_names[-len(fixed) :]]
         self.compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, tensors: Sequence[Any], *floats: float) -> None:
@@ -50,8 +50,9 @@ class Launch:
         addresses = [None if x is None else x.data_ptr() for x in tensors]
         if 0 in addresses:
             raise ValueError("a tensor has no memory behind it")
-        # All that Triton specialises a kernel on, beyond the fixed arguments.
-        key = (device, *[a and (x.dtype, a % 16 == 0) for x, a in zip(tensors, addresses)])  # noqa: B905
+        # All that Triton checks or specialises a kernel on, beyond the fixed arguments.
+        pairs = zip(tensors, addresses, strict=True)
+        key = tuple([at and (x.dtype, x.get_device(), at % 16 == 0) for x, at in pairs])
         if run := self.compiled.get(key):
             stream = torch._C._cuda_getCurrentRawStream(device)
             run(*addresses, *floats, *self.fixed, stream=stream)
