@@ -58,11 +58,11 @@ class Moments:
     def spread(self, about: Tensor | None = None) -> Tensor:
         """The mean of (x - about)ᵀ (x - about); about the mean, that is the covariance."""
         mean = self.mean
-        covariance = torch.addr(self.sums[:-1, :-1] / self.count, mean, mean, alpha=-1)
+        covariance = (self.sums[:-1, :-1] / self.count).addr_(mean, mean, alpha=-1)
         return covariance if about is None else covariance.addr_(mean - about, mean - about)
 
     def select(self, *parts: slice) -> "Moments":
         """The moments of these columns, side by side."""
-        columns = torch.arange(self.width + 1, device=self.sums.device)
-        index = torch.cat([*(columns[:-1][part] for part in parts), columns[-1:]])
-        return Moments(self.sums[index][:, index])
+        spans = [*(slice(*part.indices(self.width)) for part in parts), slice(-1, None)]
+        rows = [torch.cat([self.sums[down, across] for across in spans], 1) for down in spans]
+        return Moments(torch.cat(rows))

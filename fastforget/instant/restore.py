@@ -21,7 +21,10 @@ def halves(pairs: Moments) -> tuple[slice, slice]:
 
 
 def total(folds: Sequence[Moments]) -> Moments:
-    return sum(folds[1:], folds[0])
+    sums = folds[0].sums.clone()  # added in place: each of these is megabytes
+    for fold in folds[1:]:
+        sums += fold.sums
+    return Moments(sums)
 
 
 def _leave_one_out(folds: Sequence[Moments]) -> Iterator[tuple[Moments, Moments]]:
@@ -98,7 +101,7 @@ def _restoring_errors(folds: Sequence[Moments]) -> Tensor:
         linear = (G * (vectors.T @ test_xy)).sum(1)
         error = (inverses @ quadratic * inverses).sum(1) - 2 * inverses @ linear + test_yy
         errors += error * unseen.count
-    return errors / total(folds).count
+    return errors / sum(fold.count for fold in folds)
 
 
 def _blocks(spread: Tensor) -> tuple[Tensor, Tensor, Tensor]:
