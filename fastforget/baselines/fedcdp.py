@@ -35,25 +35,24 @@ class FedCDP:
             for name, x in responses.items()
         }
         cut = torch.cat(list(scores.values())).quantile(1 - self.share)
-
         model = private_copy(task.model)
-        modules = list(model.modules())
         for name, score in scores.items():
-            layer = model.get_submodule(name)
-            # A pruned channel would still emit the shift of the BatchNorm that follows it.
-            after = [m for m in modules[modules.index(layer) + 1 :] if list(m.parameters(False))][
-                :1
-            ]
-            norms = [m for m in after if getattr(m, "num_features", None) == len(score)]
-            for weight in (w for m in (layer, *norms) for w in m.parameters(False)):
-                weight.detach()[score > cut] = 0
+            _prune(model, name, score > cut)
         return task.trained(model, self.rounds, self.recipe)
 
 
+def _prune(model: nn.Module, name: str, channels: Tensor) -> None:
+    """Also in the BatchNorm that follows, whose shift a pruned channel would still emit."""
+    modules, layer = list(model.modules()), model.get_submodule(name)
+    later = [m for m in modules[modules.index(layer) + 1 :] if list(m.parameters(False))]
+    norms = [m for m in later[:1] if getattr(m, "num_features", None) == len(channels)]
+    for weight in (w for m in (layer, *norms) for w in m.parameters(False)):
+        weight.detach()[channels] = 0
+
+
 def _tf_idf(response: Tensor, classes: list[int]) -> Tensor:
-    frequency = (response[classes] / response[classes].sum(1, keepdim=True).clamp(min=1e-30)).amax(
-        0
-    )
+    own = response[classes]
+    frequency = (own / own.sum(1, keepdim=True).clamp(min=1e-30)).amax(0)
     spread = (response >= response.mean(0)).sum(0)
     return frequency * ((1 + len(response)) / (1 + spread)).log()
 

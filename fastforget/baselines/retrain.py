@@ -25,9 +25,10 @@ def reinitialised(model: nn.Module, seed: int) -> nn.Module:
                 reset()
                 continue
             for weight in module.parameters(recurse=False):
-                nn.init.normal_(weight, std=0.02) if weight.dim() > 1 else nn.init.constant_(
-                    weight, float(weight.detach().mean().round())
-                )
+                if weight.dim() > 1:
+                    nn.init.normal_(weight, std=0.02)
+                else:  # a gain starts at 1 and a shift at 0
+                    nn.init.constant_(weight, float(weight.detach().mean().round()))
     return fresh
 
 
