@@ -65,7 +65,9 @@ def _training_rivals(epochs: int, rates: Sequence[float], batch_size: int = 128)
         "salun": [SalUn(recipe) for recipe in recipes],
         "neggrad+": [NegGradPlus(beta, recipes[0]) for beta in (0.95, 0.99)],
         "ssd": [SSD(alpha) for alpha in (1.5, 2.5, 4, 10)],
-        "confuse": [ff.Confuse(local=ff.Sgd(1, lr, 64, 0.0)) for lr in (0.001, 0.003, 0.01)],
+        "confuse": [
+            ff.Confuse(local=ff.Sgd(1, lr, 64, 0.0)) for lr in (1e-5, 1e-4, 3e-4, 1e-3, 1e-2)
+        ],
     }
 
 
