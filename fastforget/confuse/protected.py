@@ -44,6 +44,9 @@ def _forget_examples(search: "_Search", report: Report) -> bool:
         report.notes.append(
             "The forgotten data had taught the model something that no other data does."
         )
+        report.unverified.append(
+            "if that was a backdoor, only an audit with its trigger can show what is left of it"
+        )
     elif search.answers.get("novel"):
         report.unverified.append(
             "the data is unlike the retained, but what it taught did not give way"

@@ -1,34 +1,25 @@
 """What a member does to forget: protected steps on its own data. Distances are in the units of
 `Protection`, in which the same numbers suit very different models."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastforget.confuse.judging import LEAST_TO_WATCH, watched
-from fastforget.confuse.protection import Protection, filtering, mean_usage, usage
+from fastforget.confuse.judging import watched
+from fastforget.confuse.own_data import holding_loss, logits_at, outputs, position_batches
+from fastforget.confuse.protection import Protection, usage
+from fastforget.confuse.shared import GLANCE, SharedKnowledge
 from fastforget.core.cohort import Summary
 from fastforget.core.models import private_copy
 from fastforget.core.shares import Shares, on_member
 from fastforget.core.sources import Examples
-from fastforget.core.training import endless, labelled_logits, margins
-from fastforget.core.updates import Update, difference, moved, weighted
+from fastforget.core.training import margins
+from fastforget.core.updates import difference, weighted
 from fastforget.evidence.histogram import quantiles, with_class_mix
 
-# Protected steps move layers 1 to 2 times as much for data like the retained, under 3 times for
-# one class of it, and 5 to 80 times for data with a trigger.
-_NOVEL = 3.0
-_FARTHEST = 1.0
 _MOST_EXAMPLES = 1500
-_GLANCE = 256  # examples enough for a moment, or for comparing two models
-_STEPS = 45
-_FILTER_BUDGET = 0.1  # which costs a few tenths of a point of accuracy at most
-_MOST_FILTERS = 12
-_CLEAR = 0.5  # as a lead in promise
 _GONE = -6.0  # the margin to which a forgotten class is pushed
 
 
@@ -38,210 +29,16 @@ def retained_usage(model: nn.Module, shares: Shares, most: int) -> Summary:
     return {"examples": torch.tensor(len(data))} | usage(private_copy(model), data)
 
 
-@torch.no_grad()
-def _outputs(model: nn.Module, data: Examples) -> tuple[Tensor, Tensor]:
-    logits, labels = zip(
-        *(labelled_logits(model, batch, "forget") for batch in data.batches()), strict=True
-    )
-    return torch.cat(logits), torch.cat(labels)
-
-
-def _positions(count: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    while True:
-        yield from torch.randperm(count, generator=generator).tensor_split(-(-count // size))
-
-
-def _forward(model: nn.Module, data: Examples, positions: Tensor) -> Tensor:
-    return labelled_logits(model, data.fetch(data.indices[positions]), "forget")[0]
-
-
-def _holding(
-    model: nn.Module, local: nn.Module, shares: Shares, gone: Sequence[int] = ()
-) -> Callable[[], Tensor]:
-    """A loss that keeps the answers on the member's retained data, if it has any."""
-    batches = endless(shares.retain, 96, shares.generator)
-
-    def loss() -> Tensor:
-        if (batch := next(batches, None)) is None:
-            return torch.zeros(())
-        with torch.no_grad():
-            wanted = labelled_logits(model, batch, "retain")[0]
-            wanted[:, list(gone)] = -torch.inf
-        return 4 * F.cross_entropy(
-            labelled_logits(local, batch, "retain")[0] / 2, (wanted / 2).softmax(1)
-        )
-
-    return loss
-
-
-def _responsive(drops: Tensor) -> Tensor:
-    return drops > max(1.0, float(drops.quantile(0.98)) / 3)
-
-
-def _entropy(p: Tensor) -> Tensor:
-    return -(p * (p + 1e-9).log()).sum(-1)
-
-
-def _information(logits: Tensor) -> float:
-    """High when the answers are both sure and varied."""
-    p = logits.softmax(1)
-    return float(_entropy(p.mean(0)) - _entropy(p).mean())
-
-
-def _indecision(logits: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
-    """Low when each example has one clear second choice, and those follow the class mix. Left to
-    themselves, examples that share a trigger all fall to one other class, not each to its own."""
-    own = F.one_hot(labels, len(mix)).bool()
-    second = logits.masked_fill(own, -torch.inf).softmax(1)
-    wanted = F.normalize(mix * ~own, p=1).mean(0)
-    imbalance = F.kl_div((second.mean(0) + 1e-6).log(), wanted, reduction="sum")
-    return 3 * imbalance + 0.5 * _entropy(second).mean()
-
-
-class _Reading(NamedTuple):
-    """How a model reads poisoned examples. Their true classes are unknown, but answers that are
-    both sure and varied tend to be right."""
-
-    information: float
-    left: float  # the share that keeps its label
-
-    @property
-    def promise(self) -> float:
-        return self.information - self.left
-
-
-def _reading(model: nn.Module, data: Examples) -> _Reading:
-    logits, labels = _outputs(model, data)
-    return _Reading(_information(logits), float((logits.argmax(1) == labels).float().mean()))
-
-
-class _Shared:
-    """One member's work against what its forget set teaches and retained data does not."""
-
-    def __init__(self, model: nn.Module, shares: Shares, means: Summary, data: Examples) -> None:
-        self.model, self.means, self.data = model, means, data
-        self.local = private_copy(model)
-        self.protection = Protection(self.local, means, damping=(0.03, 3.0))
-        self.batches = _positions(len(data), 128, shares.generator)
-        self.holding = _holding(model, self.local, shares)
-        self.before, self.labels = _outputs(model, data)
-
-    def _away_from_labels(self, at: Tensor) -> list[Tensor]:
-        runner_up = self.before[at].scatter(1, self.labels[at, None], -torch.inf).softmax(1)
-        loss = F.cross_entropy(_forward(self.local, self.data, at), runner_up)
-        return self.protection.direction(loss)[0]
-
-    def is_novel(self, watch: Examples) -> bool:
-        """Whether a step made for the data moves `watch` far more than it moves retained data."""
-        step = self._away_from_labels(torch.arange(min(len(self.data), _GLANCE)))
-        return self.protection.novelty(step, mean_usage(self.local, watch)) >= _NOVEL
-
-    def probe(self, watch: Examples) -> tuple[float, float]:
-        """Steps until part of `watch` leaves its labels. Returns the distance and that share."""
-        start, distance = margins(*_outputs(self.model, watch)), 0.0
-        while distance < _FARTHEST:
-            step = max(0.003, 0.25 * distance)
-            self.protection.descend(self._away_from_labels(next(self.batches)), step)
-            distance += step
-            now = margins(*_outputs(self.local, watch))
-            if (gave := _responsive(start - now)).any() and now[gave].median() < 0:
-                break
-        return distance, float(gave.float().mean())
-
-    def release(self, distance: float) -> nn.Module:
-        """Moves the examples that the probe loosened off their labels, and holds the rest still.
-
-        The steps start from the probe or from a filter. If the first end falls short, both are
-        tried, and the better is kept.
-        """
-        now = margins(*_outputs(self.local, self.data))
-        free = _responsive(margins(self.before, self.labels) - now)
-        sample, held = self.data[free.cpu()][:_GLANCE], self.before[~free]
-        # Nothing can do better than to read poisoned examples as well as clean ones.
-        enough = _information(held) - 0.15 if len(held) >= 32 else math.inf
-        # Measured before any filter, so that the steps are short if that leaves little to do.
-        steepest = self.protection.direction(self._loss(free))[1] / 3
-        starts, ends = self._starts(sample, enough), []
-        for start, steps in starts:
-            end = self._settled(start, steps, free, distance, steepest)
-            if len(starts) == 1:
-                return end
-            information, left = _reading(end, sample)
-            ends.append((information - 5 * left, end))  # no steps follow to remove what is left
-            if information > enough and left < 1.5 / held.shape[1]:
-                break
-        return max(ends, key=lambda entry: entry[0])[1]
-
-    def _starts(self, free: Examples, enough: float) -> list[tuple[nn.Module, int]]:
-        """Models to step from, and how many steps each needs."""
-        probed = (private_copy(self.local), _STEPS)
-        if len(free) < LEAST_TO_WATCH or (model := self._best_filter(free)) is None:
-            return [probed]
-        reading = _reading(model, free)
-        lead = reading.promise - _reading(self.local, free).promise
-        if lead < -_CLEAR:
-            return [probed]
-        filtered = (model, min(_STEPS, round(10 + 70 * reading.left)))
-        return [filtered] if lead > _CLEAR and reading.information > enough else [probed, filtered]
-
-    def _settled(
-        self, start: nn.Module, steps: int, free: Tensor, distance: float, steepest: float
-    ) -> nn.Module:
-        for own, value in zip(self.local.parameters(), start.parameters(), strict=True):
-            own.detach().copy_(value.detach())
-        for number in range(steps):
-            direction, slope = self.protection.direction(self._loss(free))
-            steepest = max(steepest, slope, 1e-30)
-            length = 0.3 * distance * (1 - number / steps) * slope / steepest
-            self.protection.descend(direction, length)
-        return private_copy(self.local)
-
-    def _loss(self, free: Tensor) -> Tensor:
-        at = next(self.batches)
-        logits, labels, loose = _forward(self.local, self.data, at), self.labels[at], free[at]
-        # The probability itself, and not its log, so that an example that truly is of its
-        # labelled class, and resists, is left alone.
-        kept = logits.softmax(1).gather(1, labels[:, None])[:, 0]
-        still = 5 * F.cross_entropy(logits, self.before[at].softmax(1), reduction="none")
-        loss = torch.where(loose, kept, still).mean() + self.holding()
-        if loose.sum() < 8:
-            return loss
-        mix = self.labels[~free].bincount(minlength=logits.shape[1]) + 5.0
-        return loss + loose.float().mean() * _indecision(logits[loose], labels[loose], mix)
-
-    def _best_filter(self, free: Examples) -> nn.Module | None:
-        """The model with the one layer filtered that lets it read `free` best."""
-        updates = list(self._filters(free))
-        scores = [_reading(moved(self.model, update), free).promise for update in updates]
-        # Among equals the earliest is best, since it leaves the later layers what they expect.
-        good = (u for u, score in zip(updates, scores, strict=True) if score > max(scores) - 0.1)
-        return next((moved(self.model, update) for update in good), None)
-
-    def _filters(self, free: Examples) -> Iterator[Update]:
-        """Only for early convolutions, where a trigger is a pattern of its own. Later, or with
-        all positions in one vector, it is mixed up with the evidence for the classes."""
-        layers = list(self.protection.layers.items())
-        early = layers[: min(-(-len(layers) // 2), _MOST_FILTERS)]
-        convolutions = [item for item in early if not isinstance(item[1], nn.Linear)]
-        own = mean_usage(private_copy(self.model), free) if convolutions else {}
-        names = {id(weight): name for name, weight in self.local.named_parameters()}
-        for name, layer in (item for item in convolutions if f"{item[0]}/G" in own):
-            weight = self.model.get_parameter(key := names[id(layer.weight)])
-            G, S = self.protection.moments[name]
-            if (change := filtering(weight, G, S, own[f"{name}/G"], _FILTER_BUDGET)) is not None:
-                yield {key: change}
-
-
 @on_member
 def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
     """Removes what the forget set teaches and retained data does not, such as a backdoor."""
     data, watch = watched(shares.forget)
     if not len(watch):
         return {"too few": torch.tensor(int(len(data) > 0))}
-    work = _Shared(model, shares, means, data[:_MOST_EXAMPLES])
-    if not work.is_novel(watch[:_GLANCE]):
+    work = SharedKnowledge(model, shares, means, data[:_MOST_EXAMPLES])
+    if not work.is_novel(watch[:GLANCE]):
         return {}
-    distance, share = work.probe(watch[:_GLANCE])
+    distance, share = work.probe(watch[:GLANCE])
     if not share:
         return {"novel": torch.tensor(1)}
     update = weighted(difference(work.release(distance), model), len(shares.forget) * share)
@@ -253,7 +50,7 @@ Goal = Callable[[Tensor, Tensor], Tensor]  # a loss, from logits and the example
 
 def _as_if_unseen(model: nn.Module, data: Examples, unseen: Tensor) -> Goal:
     """Gives each example the margin of the unseen example of equal rank, unless that is higher."""
-    before, labels = _outputs(model, data)
+    before, labels = outputs(model, data)
     own = margins(before, labels)
     ranks = (own.argsort().argsort().cpu() + 0.5) / len(own)
     alike = with_class_mix(unseen.cpu(), labels.bincount(minlength=len(unseen)))
@@ -289,12 +86,12 @@ def lower_margins(
         goal, steps = _as_if_unseen(model, data, unseen), min(max(len(data) // 10, 60), 3000)
     local = private_copy(model)
     protection = Protection(local, means, damping=(0.1, 0.1))
-    holding = _holding(model, local, shares, gone)
+    holding = holding_loss(model, local, shares, gone)
     velocity = [torch.zeros_like(weight) for weight in protection.weights]
-    for number, at in enumerate(_positions(len(data), 64, shares.generator)):
+    for number, at in enumerate(position_batches(len(data), 64, shares.generator)):
         if number >= steps:
             break
-        loss = goal(_forward(local, data, at), at)
+        loss = goal(logits_at(local, data, at), at)
         if unseen is None and loss < 1:  # the classes are gone; the last steps only settle
             steps = min(steps, number + max(12, number))
         direction, _ = protection.direction(loss + 3 * holding())

@@ -104,7 +104,7 @@ def _membership(study: Study) -> None:
     own, (train, validation, test) = _leaky(study)
     clients, leaving, kind = _clients(train), list(range(LEAVERS)), _MODELS[study.dataset]
     start = study.first_model(kind, train.inputs[0])
-    fed = study.federation("overfitted", start, clients, leaving, own)
+    fed = study.federation(f"overfitted on {len(train.labels)}", start, clients, leaving, own)
     forget, retain = (
         Labelled(*map(torch.cat, zip(*part, strict=True)))
         for part in (clients[:LEAVERS], clients[LEAVERS:])

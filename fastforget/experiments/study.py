@@ -149,10 +149,11 @@ class Study:
         fed.weights = None
 
     def record(self, experiment: str, method: str, measure: Callable[[], Row]) -> None:
-        path = self.folder / f"{experiment} - {method}.json"
+        # Another release may have other methods, so its results do not count; its models do.
+        path = self.folder / ff.__version__ / f"{experiment} - {method}.json"
         if not path.exists():
             self.on_step(f"{self.dataset}: {experiment}: {method}")
-            self.folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, json.dumps(measure()).encode())
         row = json.loads(path.read_text())
         self.rows.append(

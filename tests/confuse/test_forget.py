@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastforget as ff
-from fastforget.confuse import steps
+from fastforget.confuse import shared
 from fastforget.confuse.protection import _patches, _second_moment, filtering
 from fastforget.core.edited import edits_of
 from fastforget.experiments import models, training
@@ -42,6 +42,7 @@ def test_poisoned_samples_need_no_holdout(backdoor, fashion):
     data = type(fashion.train)(*training.poison(*fashion.train, backdoor.trigger))
     result = ff.forget(backdoor.model, data.take(slice(400)), data.take(slice(400, None)))
     assert_backdoor_removed(backdoor.model, result.model, fashion.test, backdoor.trigger)
+    assert "only an audit with its trigger" in result.report.verdict
 
 
 @pytest.mark.parametrize("build", [lambda: models.small_resnet(1, width=8), models.lenet5])
@@ -57,7 +58,7 @@ def test_a_filter_is_used_only_where_it_helps(fashion, monkeypatch, build):
         return abs(found.attack - ordinary.attack) + abs(found.recovered - ordinary.recovered)
 
     filtered = distance()
-    monkeypatch.setattr(steps, "_MOST_FILTERS", 0)
+    monkeypatch.setattr(shared, "_MOST_FILTERS", 0)
     assert filtered <= distance() - (0 if build is models.lenet5 else 1)
 
 
