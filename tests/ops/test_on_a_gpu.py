@@ -6,7 +6,7 @@ import torch
 import fastforget as ff
 from fastforget.ops.confusion import confusion_backward, confusion_forward
 from fastforget.ops.edit import edit
-from fastforget.ops.smooth import smooth_backward
+from fastforget.ops.smooth import smooth, smooth_backward
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -15,6 +15,7 @@ def every_operator(h, U, head, labels):
     param, mask = h.clone(), ff.saliency_mask([h], "top")
     ff.masked_update_([param], [h], mask, 0.5)
     bits = [mask.bits, ff.saliency_mask([h]).bits]
+    smoothing = (h, h[:, :4], U.T, None, -1.0, 0.5, False, 0.0, 1, "probs")
     return [
         ff.project_smooth(h, U, tau=0.5),
         ff.project_smooth(h, U, head),
@@ -22,9 +23,7 @@ def every_operator(h, U, head, labels):
         ff.project_smooth(h, U.repeat(1, 4) / 2),
         ff.project_smooth(h, U, torch.tanh),
         ff.saliency_mask([h * 0 + 1e3], "stochastic").bits,
-        smooth_backward(
-            h, h.log_softmax(1), h, h @ U, U.T, None, -1.0, 0.5, False, 0.0, 1, "probs", True
-        ),
+        smooth_backward(h / 16, smooth(*smoothing), *smoothing, True),
         confusion_backward(h, labels, confusion_forward(h, labels), h[0, 0]),
         ff.confusion_loss(h, labels),
         param,
@@ -78,7 +77,7 @@ def test_every_draw_of_a_graph_is_fresh():
     ("rows", "d", "rank", "classes", "samples"),
     [
         (20_000, 768, 4, 10, 9),
-        (3001, 200, 7, 2500, 150),
+        (301, 200, 7, 2500, 150),
         (5000, 2048, 12, 300, 20),
         (9000, 333, 64, 130, 3),
         (3, 99, 70, 5, 4),
