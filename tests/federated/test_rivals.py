@@ -19,7 +19,7 @@ FEDERATED = {
     "pgd": baselines.PGD(rounds=1),
     "salun": baselines.SalUn(GENTLE, rounds=2),
     "ssd": baselines.SSD(alpha=2),
-    "neggrad+": baselines.NegGradPlus(0.9, GENTLE),
+    "neggrad+": baselines.NegGradPlus(0.85, GENTLE),
     "fedosd": baselines.FedOSD(4, 1, ff.Sgd(lr=0.05, batch_size=200, momentum=0)),
 }
 
