@@ -89,16 +89,16 @@ def project_smooth(
         h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     plan = plan or _plan(*settings)
     seed = draw_seed(generator, h.device) if plan.noise else None
+    steering = Steering(seed, plan.gain, plan.threshold, plan.edit_all, plan.noise)
     if head is None:
         if out is None and unobserved:
-            return operator.fill(torch.empty_like(h), h, U, U, center, None, None, seed, *plan[:4])
+            return operator.fill(torch.empty_like(h), h, U, U, center, None, None, *steering)
         if out is None or _can_write(out, h, U, center):
-            return edit(h, U, U, center, None, None, seed, *plan[:4], out=out)
-        result = edit(h, U, U, center, None, None, seed, *plan[:4])
+            return edit(h, U, U, center, None, None, *steering, out=out)
+        result = edit(h, U, U, center, None, None, *steering)
     elif linear is not None:
         result = through_linear(h, U, center, linear, seed, plan)
     else:
-        steering = Steering(seed, *plan[:4])
         result = _through_callable(h, U, center, head, steering, plan.samples, aggregate)
     if out is None:
         return result
