@@ -1,4 +1,6 @@
 // Checks the arguments of the edit and smoothing kernels, and runs them without the GIL.
+#include <utility>
+
 #include "bindings.h"
 #include "cpu/runtime.h"
 
@@ -39,16 +41,13 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   job.shift = Argument::optional(shift, "shift").vector(width);
   job.gate = Argument::optional(gate, "gate").vector(width);
   job.steering = read_steering(seed, gain, threshold, edit_all, noise);
-  job.flags =
-      reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
+  job.flags = reinterpret_cast<uint8_t*>(scratch(flags, "flags", job.h.rows, Type::u8));
   job.replay = replay && job.flags;
   fill_output(kernels().edit, job);
 }
 
-void read_smooth(Smooth& job, py::handle out, Steering steering, int64_t samples,
-                 std::string_view aggregate) {
+void read_smooth(Smooth& job, Steering steering, int64_t samples, std::string_view aggregate) {
   if (samples < 1) throw py::value_error("samples must be at least 1");
-  job.out = Argument(out, "out").rows(kAny, kAny);
   job.steering = steering, job.samples = samples, job.pooling = read_pooling(aggregate);
 }
 
@@ -63,62 +62,93 @@ void smooth_logits(py::handle out, py::handle logits, py::handle coordinates, py
                    py::handle seed, float gain, float threshold, bool edit_all, float noise,
                    int64_t samples, std::string_view aggregate) {
   SmoothLogits job;
-  read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.out = Argument(out, "out").rows(kAny, kAny);
   read_products(job, logits, coordinates, directions);
   fill_output(kernels().smooth_logits, job);
 }
 
-// `out` holds the logits' gradient, and below it the directions' if that is wanted.
+// `both` holds the logits' gradient, and below it the directions' if that is wanted.
+void split_gradients(SmoothBackward& job, const View& both, int64_t rank, bool of_directions) {
+  const int64_t rows = job.grad.rows;
+  if (both.dims > 1 || !rows || both.rows != rows + of_directions * rank)
+    throw py::value_error("out has the wrong shape");
+  job.out = rows_of(both, 0, rows);
+  if (of_directions) job.of_directions = rows_of(both, rows, rank);
+}
+
 void smooth_backward(py::handle out, py::handle grad, py::handle pooled, py::handle logits,
                      py::handle coordinates, py::handle directions, py::handle seed, float gain,
                      float threshold, bool edit_all, float noise, int64_t samples,
                      std::string_view aggregate, bool of_directions) {
   SmoothBackward job;
-  read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
-  job.grad = Argument(grad, "grad").rows(kAny, job.out.width);
-  job.pooled = Argument(pooled, "pooled").rows(job.grad.rows, job.out.width);
-  const View both = job.out;
-  job.out.rows = job.grad.rows;
+  read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.out = job.grad = Argument(grad, "grad").rows(kAny, kAny);
+  job.pooled = Argument(pooled, "pooled").rows(job.grad.rows, job.grad.width);
   read_products(job, logits, coordinates, directions);
-  if (both.dims > 1 || !job.out.rows ||
-      both.rows != job.out.rows + of_directions * job.directions.rows)
-    throw py::value_error("out has the wrong shape");
-  if (of_directions) {
-    job.of_directions = both;
-    job.of_directions.data = row_address(both, job.out.rows);
-  }
+  split_gradients(job, Argument(out, "out").rows(kAny, job.grad.width), job.directions.rows,
+                  of_directions);
   fill_output(kernels().smooth_backward, job);
+}
+
+int64_t kept_floats(int64_t rows, int64_t classes, int64_t rank) {
+  return rows * (2 * classes + rank) + rank * classes;
+}
+
+int64_t kept_size(py::handle h, py::handle weight, py::handle basis) {
+  return kept_floats(Argument(h, "h").rows(kAny, kAny).rows,
+                     Argument(weight, "head.weight").matrix(kAny, kAny).rows,
+                     Argument(basis, "U").columns(kAny, kAny).rows);
+}
+
+Kept read_kept(py::handle kept, int64_t rows, int64_t classes, int64_t rank) {
+  char* memory = Argument(kept, "kept").dense(kept_floats(rows, classes, rank), Type::f32);
+  float* next = reinterpret_cast<float*>(memory);
+  const auto take = [&](int64_t count, int64_t width) {
+    return view_of(std::exchange(next, next + count * width), count, width, width);
+  };
+  return {take(rows, classes), take(rows, classes), take(rows, rank), take(rank, classes)};
 }
 
 void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle center,
                  py::handle weight, py::handle bias, py::handle seed, float gain, float threshold,
                  bool edit_all, float noise, int64_t samples, std::string_view aggregate,
-                 const py::args& kept) {
+                 py::handle kept) {
   SmoothHead job;
-  read_smooth(job, out, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.out = Argument(out, "out").rows(kAny, kAny);
   job.h = Argument(h, "h").rows(job.out.rows, kAny);
   job.basis = Argument(basis, "U").columns(kAny, job.h.width);
   job.center = Argument::optional(center, "center").vector(job.h.width);
-  job.weight = Argument(weight, "head.weight").rows(job.out.width, job.h.width);
+  job.weight = Argument(weight, "head.weight").matrix(job.out.width, job.h.width);
   job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
-  if (kept.size()) {
-    if (kept.size() != 3 || job.h.rows > kFewRows)
-      throw py::value_error("the three products can be kept only for few rows");
-    job.logits = Argument(kept[0], "logits").rows(job.out.rows, job.out.width);
-    job.coordinates = Argument(kept[1], "coordinates").rows(job.out.rows, job.basis.rows);
-    job.directions = Argument(kept[2], "directions").rows(job.basis.rows, job.out.width);
+  if (!kept.is_none()) {
+    job.kept = read_kept(kept, job.out.rows, job.out.width, job.basis.rows);
+    prefer_huge_pages(job.kept.pooled);
   }
   fill_output(kernels().smooth_head, job);
 }
 
-void head_backward(py::handle out, py::handle grad, py::handle weight) {
-  HeadBackward job;
-  job.out = Argument(out, "out").rows(kAny, kAny);
-  job.grad = Argument(grad, "grad").rows(job.out.rows, kAny);
-  const Argument weights(weight, "head.weight");
-  weights.require(weights.dims() == 2, "must be a matrix");
-  job.weight = weights.rows(job.grad.width, job.out.width);
-  fill_output(kernels().head_backward, job);
+// `out` receives the gradient of h, and `both` what smooth_backward gives. Either may be None.
+void smooth_head_backward(py::handle out, py::handle both, py::handle grad, py::handle kept,
+                          py::handle weight, py::handle basis, py::handle seed, float gain,
+                          float threshold, bool edit_all, float noise, int64_t samples,
+                          std::string_view aggregate, bool of_directions) {
+  SmoothHeadBackward job;
+  read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
+  job.grad = Argument(grad, "grad").rows(kAny, kAny);
+  const int64_t rows = job.grad.rows, classes = job.grad.width;
+  job.weight = Argument(weight, "head.weight").matrix(classes, kAny);
+  job.basis = Argument(basis, "U").columns(kAny, job.weight.width);
+  job.of_h = Argument::optional(out, "out").rows(rows, job.weight.width);
+  const Kept found = read_kept(kept, rows, classes, job.basis.rows);
+  job.pooled = found.pooled, job.logits = found.logits;
+  job.coordinates = found.coordinates, job.directions = found.directions;
+  job.out = view_of(nullptr, rows, classes, classes);
+  if (!both.is_none())
+    split_gradients(job, Argument(both, "both").rows(kAny, classes), job.basis.rows, of_directions);
+  prefer_huge_pages(job.of_h);
+  fill_output(kernels().smooth_head_backward, job);
 }
 
 void aggregate(py::handle out, py::handle stacked, std::string_view rule) {
@@ -143,7 +173,8 @@ void bind_projection(py::module_& module) {
   module.def("smooth_logits", smooth_logits);
   module.def("smooth_backward", smooth_backward);
   module.def("smooth_head", smooth_head);
-  module.def("head_backward", head_backward);
+  module.def("smooth_head_backward", smooth_head_backward);
+  module.def("kept_size", kept_size);
   module.def("aggregate", aggregate);
 }
 

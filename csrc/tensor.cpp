@@ -82,6 +82,11 @@ View Argument::rows(int64_t rows, int64_t width) const {
   return view(tensor_.shape, tensor_.strides, rows, width);
 }
 
+View Argument::matrix(int64_t rows, int64_t width) const {
+  require(tensor_.ndim == 2, "must be a matrix");
+  return this->rows(rows, width);
+}
+
 View Argument::vector(int64_t width) const {
   require(!present_ || tensor_.ndim == 1, "must have one dimension");
   return rows(1, width);
@@ -122,6 +127,12 @@ uint64_t Argument::seed() const {
   if (!present_) return 0;
   require(type_ == Type::i64 && count_ == 1, "must hold one int64");
   return *reinterpret_cast<const uint64_t*>(data_);
+}
+
+char* scratch(py::handle object, const char* name, int64_t count, Type type) {
+  if (PyByteArray_Check(object.ptr()) && PyByteArray_Size(object.ptr()) == count * size_of(type))
+    return PyByteArray_AsString(object.ptr());
+  return Argument::optional(object, name).dense(count, type);
 }
 
 }  // namespace ff

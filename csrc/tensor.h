@@ -37,6 +37,7 @@ class Argument {
 
   static constexpr int64_t kAny = -1;
   View rows(int64_t rows, int64_t width) const;  // floats, the last dimension as the row
+  View matrix(int64_t rows, int64_t width) const;
   View vector(int64_t width) const;
   View columns(int64_t rows, int64_t width) const;  // the transpose of a matrix of floats
   char* dense(int64_t count) const;                 // elements that lie in order in memory
@@ -58,5 +59,8 @@ class Argument {
   Type type_ = Type::f32;
   int64_t count_ = 1;
 };
+
+// Memory for `count` elements: a dense tensor, None, or a bytearray, which is cheaper to make.
+char* scratch(py::handle object, const char* name, int64_t count, Type type);
 
 }  // namespace ff

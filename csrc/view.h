@@ -43,4 +43,15 @@ static inline char* row_address(const View& view, int64_t row) {
   return view.dims ? address + row * view.leading[view.dims - 1].stride : address;
 }
 
+// Of a matrix.
+static inline View rows_of(const View& view, int64_t first, int64_t count) {
+  View part = view;
+  part.data = row_address(view, first), part.rows = count;
+  return part;
+}
+
+static inline View view_of(float* data, int64_t rows, int64_t width, int64_t stride) {
+  return {reinterpret_cast<char*>(data), Type::f32, rows, width, 4, 1, {{rows, 4 * stride}}};
+}
+
 }  // namespace ff

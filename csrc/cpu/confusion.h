@@ -10,50 +10,7 @@ namespace {
 
 constexpr int64_t kNarrow = 48;  // up to this many classes, a lane holds a row and not a class
 
-// Up to kLanes narrow rows, end to end. Writes run past a row's end, so rows go in order.
-class Block {
- public:
-  explicit Block(int64_t classes) : classes_(classes) {}
-
-  void read(const View& from, int64_t first, int64_t count) {
-    if (is_dense(from)) return read_row(joined(from, first, count), 0, values);
-    for (int64_t r = 0; r < count; ++r) read_row(from, first + r, values + r * classes_);
-  }
-
-  void write(const View& to, int64_t first, int64_t count) const {
-    if (is_dense(to)) return write_row(joined(to, first, count), 0, values);
-    for (int64_t r = 0; r < count; ++r) write_row(to, first + r, values + r * classes_);
-  }
-
-  // Gives each class a vector, and each row a lane.
-  void turn(Floats* columns) const {
-    for (int64_t r = 0; r < kLanes; r += 4)
-      for (int64_t c = 0; c < classes_; c += 4) {
-        Quad block[4];
-        FF_UNROLL
-        for (int i = 0; i < 4; ++i) block[i] = load<Quad>(values + (r + i) * classes_ + c);
-        transpose(block);
-        FF_UNROLL
-        for (int i = 0; i < 4; ++i) store(reinterpret_cast<float*>(columns + c + i) + r, block[i]);
-      }
-  }
-
-  float values[kLanes * (kNarrow + 1)] = {};
-
- private:
-  static bool is_dense(const View& view) {
-    return view.dims == 1 && view.leading[0].stride == view.width * view.step;
-  }
-
-  const View& joined(const View& view, int64_t first, int64_t count) const {
-    joined_.data = row_address(view, first), joined_.type = view.type;
-    joined_.width = count * classes_, joined_.step = view.step;
-    return joined_;
-  }
-
-  const int64_t classes_;
-  mutable View joined_;  // kept, since a View is too large to make for each block
-};
+using Block = float[kLanes * (kNarrow + 1)];  // up to kLanes narrow rows, end to end
 
 FF_INLINE void store_first(float* to, int64_t count, Floats values) {
   if (count == kLanes) return store(to, values);
@@ -67,15 +24,15 @@ struct Errors {
 
 inline Errors narrow_errors(const Confusion& job, int64_t begin, int64_t end) {
   const int64_t classes = job.logits.width;
-  Block block(classes);
+  Block block = {};
   Floats columns[kNarrow], right{}, all{};
   for (; begin < end; begin += kLanes) {
     const int64_t count = smaller<int64_t>(kLanes, end - begin);
-    block.read(job.logits, begin, count);
-    block.turn(columns);
+    read_joined(job.logits, begin, count, block);
+    turn(block, kLanes, classes, reinterpret_cast<float*>(columns), kLanes);
     Floats peak = splat(kLowest), total{}, own{};
     for (int64_t c = 0; c < classes; ++c) peak = larger(columns[c], peak), total += columns[c];
-    for (int64_t r = 0; r < count; ++r) own[r] = block.values[r * classes + job.labels[begin + r]];
+    for (int64_t r = 0; r < count; ++r) own[r] = block[r * classes + job.labels[begin + r]];
     const Floats spread =
         logarithm(exponentiate_all(reinterpret_cast<float*>(columns), classes, peak));
     const Ints live = lane_numbers() < static_cast<uint32_t>(count);
@@ -183,17 +140,17 @@ void confusion_backward(const Confusion& job) {
       }
       return;
     }
-    Block block(classes), offsets(classes);
-    for (float* z = block.values; begin < end; begin += kLanes) {
+    Block z = {}, offsets = {};
+    for (; begin < end; begin += kLanes) {
       const int64_t count = smaller<int64_t>(kLanes, end - begin);
       for (int64_t r = 0; r < count; ++r)
         for (int64_t c = 0; c < classes; c += kLanes)
-          store(offsets.values + r * classes + c, splat(-job.log_sums[begin + r]));
-      block.read(job.logits, begin, count);
-      add_rows(z, z, offsets.values, count * classes);
+          store(offsets + r * classes + c, splat(-job.log_sums[begin + r]));
+      read_joined(job.logits, begin, count, z);
+      add_rows(z, z, offsets, count * classes);
       exponentiate_all(z, padded(count * classes) / kLanes, Floats{}, z, right + wrong, -each);
       for (int64_t r = 0; r < count; ++r) z[r * classes + job.labels[begin + r]] += each - right;
-      block.write(job.gradient, begin, count);
+      write_joined(job.gradient, begin, count, z);
     }
   });
 }

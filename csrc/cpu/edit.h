@@ -13,12 +13,13 @@ FF_INLINE bool is_gated(float score, const Steering& steering) {
   return !(score < steering.threshold);
 }
 
+FF_INLINE bool is_moved(float first_coordinate, const Steering& steering) {
+  return steering.edit_all || is_gated(__builtin_fabsf(first_coordinate), steering);
+}
+
 // The d x k matrix whose transpose `view` is, or nothing unless it can be used where it lies.
 inline View untransposed(const View& view) {
-  View rows = view;
-  rows.rows = view.width, rows.width = view.rows;
-  rows.step = view.leading[0].stride, rows.leading[0] = {view.width, view.step};
-  return view.dims == 1 && is_ready(rows) ? rows : View();
+  return view.dims == 1 && is_ready(transposed(view)) ? transposed(view) : View();
 }
 
 // One thread's state.
@@ -33,12 +34,12 @@ class Editor {
       : job_(job),
         m_(operands),
         rank_(job.a.rows),
-        tile_(job.h, m_.center, rows),
+        tile_(job.h, m_.center, smaller<int64_t>(kTile, rows)),
         weights_(kTile, rank_),
-        noise_(job.steering.noise != 0, rank_ + 3) {}
+        noise_(job.steering.noise != 0, rank_ + 1) {}
 
   void edit_tile(int64_t first, int count) {
-    tile_.read(first, count);
+    if (!job_.replay) tile_.read(first, count);
     bool gated[kTile];
     score(first, count, gated);
 
@@ -48,16 +49,18 @@ class Editor {
     bool noisy[kTile];
     int edited = 0;
     for (int i = 0; i < count; ++i) {
+      const int start = i;
+      while (i < count && !gated[i] && !job_.steering.edit_all) ++i;
+      if (i > start) copy_rows(job_.h, job_.out, first + start, i - start, tile_.spare(start));
+      if (i == count) break;
+      if (job_.replay) tile_.read_one(first, i);
       float* place = reinterpret_cast<float*>(row_address(job_.out, first + i));
-      if (!gated[i] && !job_.steering.edit_all) {
-        if (place != tile_.raw[i]) write_row(job_.out, first + i, tile_.raw[i]);
-        continue;
-      }
       raw[edited] = tile_.raw[i], centered[edited] = tile_.centered[i];
       out[edited] = is_ready(job_.out) ? place : tile_.spare(i);
       rows[edited] = first + i, noisy[edited++] = gated[i];
     }
 
+    if (!edited) return;
     find_coordinates(centered, edited);
     const float gain = job_.steering.gain;
     for (int64_t i = 0; i < edited * rank_; ++i) weights_[i] *= gain;
@@ -82,7 +85,7 @@ class Editor {
   void find_coordinates(const float* const* x, int count) {
     if (!m_.as_stored) return dots(x, count, m_.a, rank_, weights_, rank_);
     for (int i = 0; i < count; ++i) {
-      float* own = static_cast<float*>(memset(weights_ + i * rank_, 0, rank_ * sizeof(float)));
+      float* own = clear(weights_ + i * rank_, rank_);
       combine(&own, 1, {x[i], 0, 1}, m_.a, &own);
     }
   }

@@ -22,22 +22,21 @@ FF_INLINE Floats polynomial(Floats x, float c0, Rest... rest) {
 template <int N>
 FF_INLINE void exponentiate(Floats (&x)[N]) {
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits; 127 is the exponent bias.
-  constexpr float kRound = 0x1.8p23f + 127;
+  constexpr float kRound = 0x1.8p23f + 127, kLog2E = 1.44269504089f;
+  // The polynomial of least relative error for 2^x on [-1/2, 1/2], highest power first.
+  constexpr float kPowers[] = {0.00132647271f, 0.00967151264f, 0.0555073374f,
+                               0.240222421f,   0.693146978f,   1};
   Floats biased[N], sum[N];
   FF_UNROLL
   for (int i = 0; i < N; ++i) x[i] = smaller(splat(88.8f), larger(splat(-88.0f), x[i]));
   FF_UNROLL
-  for (int i = 0; i < N; ++i) biased[i] = x[i] * (1 / kLn2) + kRound;
+  for (int i = 0; i < N; ++i) biased[i] = x[i] * kLog2E + kRound;
   FF_UNROLL
-  for (int i = 0; i < N; ++i) {
-    const Floats n = biased[i] - kRound;
-    x[i] = x[i] - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
-    sum[i] = splat(1 / 720.0f);
-  }
-  constexpr float kTaylor[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+  for (int i = 0; i < N; ++i)
+    x[i] = x[i] * kLog2E - (biased[i] - kRound), sum[i] = splat(kPowers[0]);
   FF_UNROLL
-  for (int term = 0; term < 6; ++term) FF_UNROLL
-  for (int i = 0; i < N; ++i) sum[i] = sum[i] * x[i] + kTaylor[term];
+  for (int term = 1; term < 6; ++term) FF_UNROLL
+  for (int i = 0; i < N; ++i) sum[i] = sum[i] * x[i] + kPowers[term];
   FF_UNROLL
   for (int i = 0; i < N; ++i) x[i] = sum[i] * (Floats)((Bits)biased[i] << 23);
 }

@@ -7,124 +7,113 @@
 namespace ff {
 namespace {
 
+constexpr int64_t kWorthACopy = 256;  // rows for which aligning the weights pays
+
+// Rows at a time: more where the weights outgrow L2, so that each read of them does more work.
+inline int64_t rows_under(const Matrix& weight) {
+  return weight.rows * weight.width <= 1 << 16 ? kTile : kFewRows / 2;
+}
+
 // out[r] = x[r] @ weight.T, in one pass over the weights. Rows of out are padded with 0.
 inline void through_head(const float* const* x, int64_t rows, const View& weight, float* out) {
   constexpr int64_t kClasses = 16;
   const int64_t width = padded(weight.rows);
   for (int64_t row = 1; row <= rows; ++row) store(out + row * width - kLanes, Floats{});
   in_parallel(weight.rows, (rows + 4.0) * weight.width, [&](int64_t begin, int64_t end) {
-    for (View part = weight; begin < end; begin += kClasses) {
-      part.data = row_address(weight, begin), part.rows = smaller(kClasses, end - begin);
-      dots(x, rows, Matrix(part), part.rows, out + begin, width);
+    for (; begin < end; begin += kClasses) {
+      const Matrix part(rows_of(weight, begin, smaller(kClasses, end - begin)));
+      dots(x, rows, part, part.rows, out + begin, width);
     }
   });
 }
 
-// Fills `coordinates [rows, rank]`, and returns whether any row is to be moved.
-inline bool find_coordinates(const SmoothHead& job, const Matrix& basis, float* coordinates) {
-  const Matrix center(job.center);
-  const int64_t rows = job.h.rows, rank = basis.rows;
-  Tile tile(job.h, center, rows);
-  for (int64_t first = 0; first < rows; first += kTile) {
-    const int count = smaller<int64_t>(kTile, rows - first);
-    tile.read(first, count);
-    dots(tile.centered, count, basis, rank, coordinates + first * rank, rank);
+// Fills rows of padded(rank) coordinates, and returns whether any row is to be moved.
+// A row that is not gets only its first, which says so.
+inline bool find_coordinates(const Tile& tile, int count, const Matrix& basis,
+                             const Steering& steering, float* coordinates) {
+  const int64_t stride = padded(basis.rows);
+  const bool lazy = basis.rows > 2 && steering.threshold > 0 && !steering.edit_all;
+  dots(tile.centered, count, basis, lazy ? 1 : basis.rows, clear(coordinates, count * stride),
+       stride);
+  bool moved = false;
+  for (int i = 0, run; i < count; i += run + 1) {
+    for (run = 0; i + run < count && is_moved(coordinates[(i + run) * stride], steering);) ++run;
+    if (lazy)
+      dots(tile.centered + i, run, basis, run ? basis.rows : 0, coordinates + i * stride, stride);
+    moved |= run > 0;
   }
-  bool moved = job.steering.edit_all;
-  for (int64_t i = 0; i < rows; ++i)
-    moved |= is_gated(__builtin_fabsf(coordinates[i * rank]), job.steering);
   return moved;
 }
 
-// Rows of `to` past those of `from` become 0.
-inline void copy(const View& from, const View& to) {
-  const Buffer<> row(1, padded(to.width));
-  for (int64_t i = 0; i < to.rows; ++i) {
-    i < from.rows ? read_row(from, i, row) : void(memset(row, 0, padded(to.width) * sizeof(float)));
-    write_row(to, i, row);
-  }
+inline void keep_directions(const Matrix& directions, const SmoothHead& job) {
+  for (int64_t j = 0; job.kept.pooled.data && j < directions.rows; ++j)
+    write_row(job.kept.directions, j, directions[j]);
+}
+
+inline void add_bias(float* logits, int64_t rows, const Matrix& bias) {
+  for (int64_t i = 0; bias && i < rows; ++i, logits += bias.width)
+    add_rows(logits, logits, bias[0], bias.width);
 }
 
 // Reading the weights costs the most, so the rows and the basis go through them together.
 inline void smooth_few_rows(const SmoothHead& job) {
-  const int64_t rows = job.h.rows, d = job.h.width, classes = job.out.width,
-                width = padded(classes);
-  // A single draw is edited first, and needs no directions. Nor do rows of which none is gated.
-  const bool kept = job.logits.data, single = job.samples == 1 && !kept;
-  const Matrix basis(single ? View() : job.basis), bias(job.bias);
-  const Buffer<> coordinates(rows, basis.rows);
-  const int64_t rank = !single && find_coordinates(job, basis, coordinates) ? basis.rows : 0;
-  const Buffer<> features(rows, spaced(d)), products(rows + rank, width);
+  const int64_t rows = job.h.rows, width = padded(job.out.width), along = padded(job.basis.rows);
+  const Matrix basis(job.basis), center(job.center), bias(job.bias);
+  const Buffer<> coordinates(rows, along);
+  Tile tile(job.h, center, rows);
+  tile.read(0, rows);
+  const bool moved = find_coordinates(tile, rows, basis, job.steering, coordinates);
+  // Without noise the rows themselves are moved, which spares the basis its way through the head.
+  const int64_t rank = moved && job.steering.noise != 0 ? basis.rows : 0;
   const Buffer<const float*> x(1, rows + rank);
-  for (int64_t i = 0; i < rows + rank; ++i)
-    x[i] = i < rows ? features + i * spaced(d) : basis[i - rows];
-  for (int64_t i = 0; i < rows; ++i) read_row(job.h, i, features + i * spaced(d));
-  if (single) {
-    const View own = view_of(features, rows, d, spaced(d));
-    edit({own, own, job.basis, job.basis, job.center, View(), View(), job.steering});
+  for (int64_t i = 0; i < rows + rank; ++i) x[i] = i < rows ? tile.raw[i] : basis[i - rows];
+  const Buffer<> weights(1, basis.rows);
+  for (int64_t i = 0; !rank && i < rows; ++i) {
+    if (!is_moved(coordinates[i * along], job.steering)) continue;
+    float* own = tile.spare(i);
+    for (int64_t j = 0; j < basis.rows; ++j)
+      weights[j] = job.steering.gain * coordinates[i * along + j];
+    combine(&x[i], 1, {weights, 0, 1}, basis, &own);
+    x[i] = own;
   }
-  through_head(x, rows + rank, job.weight, products);
-  for (int64_t i = 0; bias && i < rows; ++i)
-    add_rows(products + i * width, products + i * width, bias[0], width);
-  const View logits = view_of(products, rows, classes, width);
-  const View along = view_of(coordinates, rows, basis.rows, basis.rows);
-  const View directions = view_of(products + rows * width, rank, classes, width);
-  if (kept)
-    copy(logits, job.logits), copy(along, job.coordinates), copy(directions, job.directions);
-  if (!rank) return aggregate({job.out, logits, job.pooling});
-  smooth_logits({job, logits, along, directions});
+  const Buffer<> logits(rows + rank, width);
+  through_head(x, rows + rank, job.weight, logits);
+  add_bias(logits, rows, bias);
+  const Matrix directions(view_of(logits + rows * width, rank, width, width));
+  keep_directions(directions, job);
+  in_parallel(rows, cost_of_draws(job, rank), [&](int64_t begin, int64_t end) {
+    Smoother(job, directions, basis.rows)
+        .smooth_rows(begin, end - begin, logits + begin * width, coordinates + begin * along);
+  });
 }
 
 // The weights stay in cache, and h is read once.
 inline void smooth_many_rows(const SmoothHead& job) {
-  const Matrix basis(job.basis, true), weight(job.weight, true), center(job.center), bias(job.bias);
+  const Matrix basis(job.basis, true), center(job.center), bias(job.bias);
+  const Matrix weight(job.weight, job.h.rows > kWorthACopy);
   const int64_t rank = basis.rows, classes = weight.rows, width = padded(classes);
   const Buffer<> products(rank, width);
   const Buffer<const float*> x(1, rank);
   for (int64_t j = 0; j < rank; ++j) x[j] = basis[j];
-  through_head(x, rank, job.weight, products);
+  through_head(x, rank, weight.view(), products);
   const Matrix directions(view_of(products, rank, width, width));
+  keep_directions(directions, job);
 
-  const double cost = Smoother::cost(job, rank) + basis.width * (2.0 + rank + classes);
+  const int64_t size = rows_under(weight);
+  const double cost = cost_of_draws(job, rank) + basis.width * (2.0 + rank + classes);
   in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
-    Smoother smoother(job, directions);
-    Tile tile(job.h, center, end - begin);
-    const Buffer<> logits(kTile, width), coordinates(kTile, rank);
-    for (; begin < end; begin += kTile) {
-      const int count = smaller<int64_t>(kTile, end - begin);
+    Smoother smoother(job, directions, rank);
+    Tile tile(job.h, center, size);
+    const Buffer<> logits(size, width), coordinates(size, padded(rank));
+    for (; begin < end; begin += size) {
+      const int count = smaller(size, end - begin);
       for (int i = 1; i <= count; ++i) store(logits + i * width - kLanes, Floats{});
       tile.read(begin, count);
       dots(tile.raw, count, weight, classes, logits, width);
-      dots(tile.centered, count, basis, rank, coordinates, rank);
-      for (int i = 0; i < count; ++i) {
-        float* own = logits + i * width;
-        if (bias) add_rows(own, own, bias[0], width);
-        smoother.smooth_row(begin + i, own, coordinates + i * rank);
-      }
+      add_bias(logits, count, bias);
+      find_coordinates(tile, count, basis, job.steering, coordinates);
+      smoother.smooth_rows(begin, count, logits, coordinates);
     }
-  });
-}
-
-// One pass over the weights, in their own dtype. Threads take columns, so sums keep their order.
-void head_backward(const HeadBackward& job) {
-  constexpr int64_t kColumns = 256, kClasses = 16;
-  const Matrix grad(job.grad);
-  const int64_t rows = grad.rows, d = job.out.width, classes = job.weight.rows;
-  const double cost = (rows + 4.0) * classes * kColumns;
-  in_parallel((d + kColumns - 1) / kColumns, cost, [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kColumns, width = smaller(end * kColumns, d) - first;
-    const Buffer<> sums(rows, spaced(width));
-    const Buffer<float*> own(1, rows);
-    memset(sums, 0, rows * spaced(width) * sizeof(float));
-    for (int64_t i = 0; i < rows; ++i) own[i] = sums + i * spaced(width);
-    View part = job.weight, out = job.out;
-    part.width = out.width = width, out.data += first * out.step;
-    for (int64_t c = 0; c < classes; c += kClasses) {
-      part.data = row_address(job.weight, c) + first * part.step;
-      part.rows = smaller(kClasses, classes - c);
-      combine(own, rows, {grad[0] + c, grad.stride, 1}, Matrix(part), own);
-    }
-    for (int64_t i = 0; i < rows; ++i) write_row(out, i, own[i]);
   });
 }
 

@@ -7,6 +7,7 @@
 #include "cpu/confusion.h"
 #include "cpu/edit.h"
 #include "cpu/head.h"
+#include "cpu/head_backward.h"
 #include "cpu/mask.h"
 #include "cpu/smooth.h"
 #include "cpu/smooth_backward.h"
@@ -15,8 +16,16 @@
 namespace ff {
 
 const Kernels FF_KERNELS = {
-    edit,      smooth_logits, smooth_backward,   smooth_head,        head_backward, aggregate,
-    make_mask, step,          confusion_forward, confusion_backward,
+    edit,
+    smooth_logits,
+    smooth_backward,
+    smooth_head,
+    smooth_head_backward,
+    aggregate,
+    make_mask,
+    step,
+    confusion_forward,
+    confusion_backward,
 };
 
 }  // namespace ff

@@ -26,11 +26,17 @@ struct Edit {
 
 enum class Pooling : int32_t { probs, lse, logits };
 
+// What the gradient of smoothing reads. Only rows that get noise need the logits and directions.
+struct Kept {
+  View pooled, logits, coordinates, directions;
+};
+
 struct Smooth {
   View out;
   Steering steering;
   int64_t samples;
   Pooling pooling;
+  Kept kept;  // optional
 };
 
 struct SmoothLogits : Smooth {
@@ -46,13 +52,13 @@ struct SmoothBackward : SmoothLogits {
 constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any size
 
 struct SmoothHead : Smooth {
-  View h, basis, center, weight, bias;   // basis is k rows of d
-  View logits, coordinates, directions;  // optional, for few rows: these receive the products
+  View h, basis, center, weight, bias;  // basis is k rows of d
 };
 
-// out = grad @ weight, for few rows.
-struct HeadBackward {
-  View out, grad, weight;
+// Here `out` may have a shape and no data.
+struct SmoothHeadBackward : SmoothBackward {
+  View weight, basis;
+  View of_h;  // optional
 };
 
 struct Aggregate {
@@ -73,7 +79,7 @@ struct Kernels {
   void (*smooth_logits)(const SmoothLogits&);
   void (*smooth_backward)(const SmoothBackward&);
   void (*smooth_head)(const SmoothHead&);
-  void (*head_backward)(const HeadBackward&);
+  void (*smooth_head_backward)(const SmoothHeadBackward&);
   void (*aggregate)(const Aggregate&);
   void (*make_mask)(Spans, MaskSettings);
   void (*step)(Spans, StepSettings);

@@ -9,7 +9,7 @@ namespace {
 
 FF_INLINE Floats uniform(Bits word) { return (to_floats((Ints)(word >> 9)) + 0.5f) * 0x1p-23f; }
 
-// Each lane is one (row, draw). Writes a vector for each direction, in whole groups of four.
+// Each lane is one (row, draw). Writes a vector for each direction, in whole pairs.
 inline void draw_noise(uint64_t seed, Bits row_low, Bits row_high, Bits draw, int64_t rank,
                        float deviation, Floats* out) {
   for (int64_t group = 0; 4 * group < rank; ++group, out += 4) {
@@ -17,6 +17,7 @@ inline void draw_noise(uint64_t seed, Bits row_low, Bits row_high, Bits draw, in
     philox(words, seed);
     FF_UNROLL
     for (int pair = 0; pair < 4; pair += 2) {
+      if (4 * group + pair >= rank) return;
       const Floats radius = deviation * square_root(-2 * logarithm(uniform(words[pair])));
       Floats cosine, sine;
       unit_circle(uniform(words[pair + 1]), cosine, sine);

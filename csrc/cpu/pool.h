@@ -36,7 +36,7 @@ class Pool {
     if (samples == 1) {
       make(0, 1, draws_);
       mask_padding(draws_[0], classes_);
-      if (pooling_ == Pooling::probs) log_softmax(draws_[0], width_);
+      if (pooling_ == Pooling::probs) log_softmax(draws_, 1, width_);
       return draws_[0];
     }
     if (pooling_ == Pooling::logits) {
@@ -52,6 +52,13 @@ class Pool {
     }
     each_batch([&](int count) { add_in_log_space(count); });
     return log_mean(samples, true);
+  }
+
+  // The same from each class's probabilities, summed in any lanes. Null if they underflowed.
+  const float* from_probabilities(const Floats* sums, int64_t samples) {
+    store(total_ + width_ - kLanes, Floats{});
+    for (int64_t c = 0; c < classes_; ++c) total_[c] = reduce(sums[c], kAdd);
+    return underflowed() ? nullptr : log_mean(samples, false);
   }
 
  private:
@@ -105,8 +112,7 @@ class Pool {
   }
 
   void add_in_log_space(int count) {
-    if (pooling_ == Pooling::probs)
-      for (int draw = 0; draw < count; ++draw) log_softmax(draws_[draw], width_);
+    if (pooling_ == Pooling::probs) log_softmax(draws_, count, width_);
     for (int64_t i = 0; i < width_; i += kLanes) {
       const Floats before = load(peak_ + i);
       Floats peak = before;
@@ -126,8 +132,9 @@ class Pool {
 
   const float* log_mean(int64_t samples, bool add_peak) {
     for (int64_t i = 0; i < width_; i += kLanes) {
-      const Floats mean = logarithm(load(total_ + i) * (1.0f / samples)), peak = load(peak_ + i);
-      store(total_ + i, !add_peak ? mean : peak == kInfinity ? peak : mean + peak);
+      const Floats mean = logarithm(load(total_ + i) * (1.0f / samples));
+      const Floats peak = add_peak ? load(peak_ + i) : Floats{};
+      store(total_ + i, peak == kInfinity ? peak : mean + peak);
     }
     return total_;
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/convert.h"
+#include "cpu/kernels.h"
 #include "cpu/workspace.h"
 
 namespace ff {
@@ -23,11 +24,9 @@ FF_INLINE void scatter(char* to, int64_t step, int64_t count, Floats value) {
   for (int64_t i = 0; i < count; ++i) memcpy(to + i * step, packed + i * size_of(T), size_of(T));
 }
 
-// Fills padded(view.width) floats, the last ones with 0.
-inline void read_row(const View& view, int64_t row, float* to) {
-  const char* from = row_address(view, row);
-  const int64_t width = view.width, step = view.step;
-  with_type(view.type, [=](auto tag) {
+// Fills padded(width) floats, the last ones with 0.
+inline void read_elements(const char* from, Type type, int64_t step, int64_t width, float* to) {
+  with_type(type, [=](auto tag) {
     constexpr Type T = decltype(tag)::value;
     int64_t i = 0;
     if (step == size_of(T))
@@ -42,10 +41,8 @@ inline void read_row(const View& view, int64_t row, float* to) {
   });
 }
 
-inline void write_row(const View& view, int64_t row, const float* from) {
-  char* to = row_address(view, row);
-  const int64_t width = view.width, step = view.step;
-  with_type(view.type, [=](auto tag) {
+inline void write_elements(char* to, Type type, int64_t step, int64_t width, const float* from) {
+  with_type(type, [=](auto tag) {
     constexpr Type T = decltype(tag)::value;
     int64_t i = 0;
     if (step == size_of(T))
@@ -59,8 +56,54 @@ inline void write_row(const View& view, int64_t row, const float* from) {
   });
 }
 
-inline View view_of(float* data, int64_t rows, int64_t width, int64_t stride) {
-  return {reinterpret_cast<char*>(data), Type::f32, rows, width, 4, 1, {{rows, 4 * stride}}};
+FF_INLINE void read_row(const View& view, int64_t row, float* to) {
+  read_elements(row_address(view, row), view.type, view.step, view.width, to);
+}
+
+FF_INLINE void write_row(const View& view, int64_t row, const float* from) {
+  write_elements(row_address(view, row), view.type, view.step, view.width, from);
+}
+
+FF_INLINE bool is_dense(const View& view) {
+  return view.dims == 1 && view.leading[0].stride == view.width * view.step;
+}
+
+// Lays rows end to end, and may write up to a vector past the last.
+inline void read_joined(const View& view, int64_t first, int64_t count, float* to) {
+  if (is_dense(view))
+    return read_elements(row_address(view, first), view.type, view.step, count * view.width, to);
+  for (int64_t row = 0; row < count; ++row) read_row(view, first + row, to + row * view.width);
+}
+
+inline void write_joined(const View& view, int64_t first, int64_t count, const float* from) {
+  if (is_dense(view))
+    return write_elements(row_address(view, first), view.type, view.step, count * view.width, from);
+  for (int64_t row = 0; row < count; ++row) write_row(view, first + row, from + row * view.width);
+}
+
+// Turns joined rows into columns that lie `stride` apart. Both counts are rounded up to 4.
+FF_INLINE void turn(const float* from, int64_t rows, int64_t width, float* to, int64_t stride) {
+  for (int64_t column = 0; column < width; column += 4)
+    for (int64_t row = 0; row < rows; row += 4) {
+      Quad block[4];
+      FF_UNROLL
+      for (int i = 0; i < 4; ++i) block[i] = load<Quad>(from + (row + i) * width + column);
+      transpose(block);
+      FF_UNROLL
+      for (int i = 0; i < 4; ++i) store(to + (column + i) * stride + row, block[i]);
+    }
+}
+
+FF_INLINE float* clear(float* row, int64_t width) {
+  return static_cast<float*>(memset(row, 0, width * sizeof(float)));
+}
+
+// Of a matrix with two rows or more.
+inline View transposed(const View& view) {
+  View other = view;
+  other.rows = view.width, other.width = view.rows;
+  other.step = view.leading[0].stride, other.leading[0] = {view.width, view.step};
+  return other;
 }
 
 // True when the rows can be used where they lie.
@@ -74,6 +117,21 @@ FF_INLINE const float* ready_row(const View& view, int64_t row, float* spare) {
   return spare;
 }
 
+// `spare` has room for a row.
+FF_INLINE void copy_rows(const View& from, const View& to, int64_t first, int64_t count,
+                         float* spare) {
+  const bool alike =
+      from.type == to.type && from.step == size_of(from.type) && to.step == from.step;
+  const int64_t run = alike && is_dense(from) && is_dense(to) ? count : 1;
+  for (int64_t row = first; row < first + count; row += run) {
+    char *source = row_address(from, row), *target = row_address(to, row);
+    if (!alike)
+      write_row(to, row, ready_row(from, row, spare));
+    else if (source != target)
+      memcpy(target, source, run * from.width * from.step);
+  }
+}
+
 // Rows a power of two apart would all fall in the same cache sets.
 FF_INLINE int64_t spaced(int64_t width) { return padded(width) + 16; }
 
@@ -85,45 +143,36 @@ class Matrix {
       : rows(view.rows),
         width(padded(view.width)),
         borrowed_(!view.data || (is_ready(view) && view.dims <= 1 && !reused)),
-        copy_(borrowed_ ? 0 : rows, spaced(view.width)) {
+        copy_(borrowed_ ? 0 : rows + 3, spaced(view.width)) {
     if (borrowed_) {
       data_ = reinterpret_cast<float*>(view.data);
       stride = view.dims ? view.leading[0].stride / 4 : 0;
       return;
     }
     data_ = copy_, stride = spaced(view.width);
-    const bool transposed = view.type == Type::f32 && view.dims == 1 && view.leading[0].stride == 4;
-    for (int64_t row = transposed ? copy_transposed(view) : 0; row < rows; ++row)
-      read_row(view, row, copy_ + row * stride);
+    if (view.dims == 1 && view.leading[0].stride == size_of(view.type) && rows > 1)
+      copy_columns(transposed(view));
+    else
+      for (int64_t row = 0; row < rows; ++row) read_row(view, row, copy_ + row * stride);
   }
 
   const float* operator[](int64_t row) const { return data_ + row * stride; }
   explicit operator bool() const { return data_; }
+  View view() const { return view_of(const_cast<float*>(data_), rows, width, stride); }
 
   const int64_t rows, width;
   int64_t stride;
 
  private:
-  // Copies whole groups of four rows, 4 x 4 at a time, and returns how many rows that was.
-  int64_t copy_transposed(const View& view) {
-    const int64_t whole = rows / 4 * 4, columns = view.width, step = view.step, gap = stride;
-    const char* from = view.data;
-    float* to = copy_;
-    constexpr int64_t kSpan = 64;  // columns whose source stays in L1 while every row visits it
-    for (int64_t first = 0; first < width; first += kSpan)
-      for (int64_t row = 0; row < whole; row += 4)
-        for (int64_t column = first, last = smaller(first + kSpan, width); column < last;
-             column += 4) {
-          Quad block[4];
-          FF_UNROLL
-          for (int i = 0; i < 4; ++i)
-            block[i] =
-                column + i < columns ? load<Quad>(from + (column + i) * step + row * 4) : Quad{};
-          transpose(block);
-          FF_UNROLL
-          for (int i = 0; i < 4; ++i) store(to + (row + i) * gap + column, block[i]);
-        }
-    return whole;
+  void copy_columns(const View& source) {
+    constexpr int64_t kSpan = 64;  // rows of the source, which stay in L1 while they are turned
+    const Buffer<> joined(1, kSpan * rows + kLanes);
+    for (int64_t first = 0; first < width; first += kSpan) {
+      const int64_t count = smaller(kSpan, source.rows - first);
+      read_joined(source, first, count, joined);
+      clear(joined + count * rows, (padded(count) - count) * rows + 3);
+      turn(joined, padded(count), rows, copy_ + first, stride);
+    }
   }
 
   const bool borrowed_;
@@ -131,34 +180,36 @@ class Matrix {
   const float* data_;
 };
 
-// Up to kTile consecutive rows of h, as they are and with the center subtracted.
-constexpr int kTile = 12;
+constexpr int kTile = 12;  // rows at a time, unless large weights call for more
 
+// Up to kFewRows consecutive rows of h, as they are and with the center subtracted.
 class Tile {
  public:
-  Tile(const View& h, const Matrix& center, int64_t most_rows)
+  Tile(const View& h, const Matrix& center, int64_t capacity)
       : h_(h),
         center_(center),
         stride_(spaced(h.width)),
-        capacity_(smaller<int64_t>(kTile, most_rows)),
+        capacity_(capacity),
         memory_(capacity_ * (center ? 2 : 1), stride_) {}
 
   void read(int64_t first, int count) {
-    for (int i = 0; i < count; ++i) {
-      const float* row = centered[i] = raw[i] = ready_row(h_, first + i, spare(i));
-      if (!center_) continue;
-      float* to = spare(capacity_ + i);
-      const float* center = center_[0];
-      for (int64_t j = 0, width = center_.width; j < width; j += kLanes)
-        store(to + j, load(row + j) - load(center + j));
-      centered[i] = to;
-    }
+    for (int i = 0; i < count; ++i) read_one(first, i);
+  }
+
+  FF_INLINE void read_one(int64_t first, int i) {
+    const float* row = centered[i] = raw[i] = ready_row(h_, first + i, spare(i));
+    if (!center_) return;
+    float* to = spare(capacity_ + i);
+    const float* center = center_[0];
+    for (int64_t j = 0, width = center_.width; j < width; j += kLanes)
+      store(to + j, load(row + j) - load(center + j));
+    centered[i] = to;
   }
 
   // Room for row i; it holds raw[i] when that had to be copied.
   float* spare(int64_t i) const { return memory_ + i * stride_; }
 
-  const float *raw[kTile], *centered[kTile];
+  const float *raw[kFewRows], *centered[kFewRows];
 
  private:
   const View& h_;

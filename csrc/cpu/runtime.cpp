@@ -36,7 +36,7 @@ void prefer_huge_pages([[maybe_unused]] const View& output) {
   constexpr uintptr_t kHugePage = 2 << 20;
   // The bytes of the elements never exceed the span of a tensor whose elements do not overlap.
   const uintptr_t bytes = output.rows * output.width * size_of(output.type);
-  if (bytes < 2 * kHugePage) return;
+  if (!output.data || bytes < 2 * kHugePage) return;
   const auto start = reinterpret_cast<uintptr_t>(output.data);
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
   madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);

@@ -1,89 +1,94 @@
-// Smoothing under a linear head, and pooling of stacked logits.
-// A draw moves the logits along k directions, so it costs k x classes and never touches d.
+// Smoothing from the head's products, and pooling of stacked logits.
 #pragma once
 
-#include "cpu/edit.h"
+#include "cpu/draws.h"
 #include "cpu/pool.h"
 
 namespace ff {
 namespace {
 
-constexpr double kExpCost = 20, kNormalCost = 40;  // in multiply-adds
-
-// Makes the draws of one row at a time.
-class Draws {
- public:
-  Draws(const Smooth& job, const Matrix& directions)
-      : job_(job), directions_(directions), noise_(1, directions.rows + 3) {}
-
-  // Turns `coordinates` into the weights that all draws share, and moves `logits` by them.
-  void start_row(int64_t row, float* logits, float* coordinates) {
-    const Steering& steering = job_.steering;
-    const bool gated = is_gated(__builtin_fabsf(coordinates[0]), steering);
-    row_ = row, logits_ = logits, noisy_ = gated && steering.noise != 0;
-    if (!gated && !steering.edit_all)
-      return void(memset(coordinates, 0, directions_.rows * sizeof(float)));
-    for (int64_t j = 0; j < directions_.rows; ++j) coordinates[j] *= steering.gain;
-    combine(&logits, 1, {coordinates, 0, 1}, directions_, &logits);
-  }
-
-  bool noisy() const { return noisy_; }
-  int64_t samples() const { return noisy_ ? job_.samples : 1; }
-
-  // Of the latest draws: a vector for each direction, a draw to a lane.
-  const float* noise() const { return reinterpret_cast<float*>(&noise_[0]); }
-
-  FF_INLINE void make(int64_t first, int count, float* const* draws) {
-    if (!noisy_) return void(memcpy(draws[0], logits_, directions_.width * sizeof(float)));
-    const Bits low = Bits{} + uint32_t(row_), high = Bits{} + uint32_t(row_ >> 32);
-    draw_noise(job_.steering.seed, low, high, lane_numbers() + uint32_t(first), directions_.rows,
-               job_.steering.noise, noise_);
-    const float* bases[kLanes];
-    for (const float*& base : bases) base = logits_;
-    combine(bases, count, {noise(), 1, kLanes}, directions_, draws);
-  }
-
- private:
-  const Smooth& job_;
-  const Matrix& directions_;
-  Buffer<Floats> noise_;
-  int64_t row_;
-  const float* logits_;
-  bool noisy_;
-};
-
 // One thread's state.
 class Smoother {
  public:
-  Smoother(const Smooth& job, const Matrix& directions)
-      : out_(job.out), draws_(job, directions), pool_(job.out.width, job.pooling) {}
+  Smoother(const Smooth& job, const Matrix& directions, int64_t rank)
+      : job_(job),
+        width_(padded(job.out.width)),
+        along_(padded(rank)),
+        draws_(job, directions),
+        pool_(job.out.width, job.pooling) {}
 
-  // Overwrites `logits` and `coordinates`.
-  void smooth_row(int64_t row, float* logits, float* coordinates) {
-    draws_.start_row(row, logits, coordinates);
-    write_row(out_, row, pool_(draws_.samples(), [&](auto... wanted) { draws_.make(wanted...); }));
+  // Overwrites `logits` and `coordinates`, whose rows are padded and lie end to end.
+  void smooth_rows(int64_t first, int64_t count, float* logits, float* coordinates) {
+    for (int64_t i = 0, tile = rows_at_once(job_); i < count; i += tile)
+      smooth_tile(first + i, smaller(tile, count - i), logits + i * width_,
+                  coordinates + i * along_);
   }
 
-  static double cost(const Smooth& job, int64_t rank) {
-    const double draws = job.steering.noise != 0 ? job.samples : 0, width = padded(job.out.width);
-    return (draws + 1) * width * (rank + kExpCost) + draws * rank * kNormalCost + 500;
-  }
+  // As many as stay in L1.
+  static int64_t rows_at_once(const Smooth& job) { return job.out.width <= 256 ? kTile : 1; }
 
  private:
-  const View& out_;
+  void smooth_tile(int64_t first, int count, float* logits, float* coordinates) {
+    float* quiet[kTile];
+    int64_t quiet_rows[kTile];
+    int waiting = 0;
+    for (int i = 0; i < count; ++i) {
+      float *own = logits + i * width_, *position = coordinates + i * along_;
+      const bool noisy = is_noisy(*position, job_.steering);
+      if (job_.kept.pooled.data) {
+        write_row(job_.kept.coordinates, first + i, position);
+        if (noisy) write_row(job_.kept.logits, first + i, own);
+      }
+      if (is_moved(*position, job_.steering)) draws_.start_row(first + i, own, position);
+      if (noisy) {
+        finish(first + i, pool_draws());
+      } else {
+        mask_padding(own, job_.out.width);
+        quiet[waiting] = own, quiet_rows[waiting++] = first + i;
+      }
+    }
+    if (job_.pooling == Pooling::probs) log_softmax(quiet, waiting, width_);
+    for (int i = 0; i < waiting; ++i) finish(quiet_rows[i], quiet[i]);
+  }
+
+  const float* pool_draws() {
+    if (draws_.suits_lanes()) {
+      const int64_t classes = job_.out.width;
+      Floats p[kFewClasses], sums[kFewClasses];
+      draws_.make_in_lanes(0, sums);
+      for (int64_t first = kLanes; first < job_.samples; first += kLanes) {
+        draws_.make_in_lanes(first, p);
+        for (int64_t c = 0; c < classes; ++c) sums[c] += p[c];
+      }
+      if (const float* pooled = pool_.from_probabilities(sums, job_.samples)) return pooled;
+    }
+    return pool_(job_.samples, [&](auto... wanted) { draws_.make(wanted...); });
+  }
+
+  FF_INLINE void finish(int64_t row, const float* pooled) const {
+    write_row(job_.out, row, pooled);
+    if (job_.kept.pooled.data) write_row(job_.kept.pooled, row, pooled);
+  }
+
+  const Smooth& job_;
+  const int64_t width_, along_;
   Draws draws_;
   Pool pool_;
 };
 
 void smooth_logits(const SmoothLogits& job) {
-  const Matrix directions(job.directions, true);
-  in_parallel(job.out.rows, Smoother::cost(job, directions.rows), [&](int64_t begin, int64_t end) {
-    Smoother smoother(job, directions);
-    const Buffer<> logits(1, directions.width), coordinates(1, padded(directions.rows));
-    for (int64_t row = begin; row < end; ++row) {
-      read_row(job.logits, row, logits);
-      read_row(job.coordinates, row, coordinates);
-      smoother.smooth_row(row, logits, coordinates);
+  const Matrix directions(job.directions, job.out.rows > 2 * kTile);
+  const int64_t tile = Smoother::rows_at_once(job), along = padded(directions.rows);
+  in_parallel(job.out.rows, cost_of_draws(job, directions.rows), [&](int64_t begin, int64_t end) {
+    Smoother smoother(job, directions, directions.rows);
+    const Buffer<> logits(tile, directions.width), coordinates(tile, along);
+    for (; begin < end; begin += tile) {
+      const int64_t count = smaller(tile, end - begin);
+      for (int64_t i = 0; i < count; ++i) {
+        read_row(job.logits, begin + i, logits + i * directions.width);
+        read_row(job.coordinates, begin + i, coordinates + i * along);
+      }
+      smoother.smooth_rows(begin, count, logits, coordinates);
     }
   });
 }

@@ -43,13 +43,17 @@ FF_INLINE Floats exponentiate_all(const float* x, int64_t vectors, Floats offset
   return sum;
 }
 
-FF_INLINE float sum_exp(const float* x, int64_t width, float peak) {
-  return reduce(exponentiate_all(x, width / kLanes, splat(peak)), kAdd);
-}
-
-FF_INLINE void log_softmax(float* x, int64_t width) {
-  const float peak = peak_of(x, width), log_sum = __builtin_logf(sum_exp(x, width, peak));
-  for (int64_t i = 0; i < width; i += kLanes) store(x + i, load(x + i) - peak - log_sum);
+// Of up to 16 rows, which take each step together: for a narrow row, each is mostly a wait.
+inline void log_softmax(float* const* rows, int count, int64_t width) {
+  float peaks[16], sums[16] = {};
+  for (int r = 0; r < count; ++r) peaks[r] = peak_of(rows[r], width);
+  for (int r = 0; r < count; ++r)
+    sums[r] = reduce(exponentiate_all(rows[r], width / kLanes, splat(peaks[r])), kAdd);
+  for (int r = 0; r < count; r += kLanes) store(sums + r, logarithm(load(sums + r)));
+  for (int r = 0; r < count; ++r) {
+    float *x = rows[r], peak = peaks[r], log_sum = sums[r];
+    for (int64_t i = 0; i < width; i += kLanes) store(x + i, load(x + i) - peak - log_sum);
+  }
 }
 
 }  // namespace

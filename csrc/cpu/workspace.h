@@ -7,18 +7,30 @@
 namespace ff {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kOnTheStack = 1;  // the sanitizer knows the exact size only of what is allocated
+#else
+constexpr int64_t kOnTheStack = 2048;  // bytes; allocating takes a good part of a small call
+#endif
+
 template <class T = float>
 class Buffer {
  public:
-  Buffer(int64_t rows, int64_t width)
-      : data_(rows && width ? static_cast<T*>(allocate(rows, bytes(width))) : nullptr) {}
+  Buffer(int64_t rows, int64_t width) {
+    if (!rows || !width) return;
+    const int64_t bytes = smaller(width, int64_t{1} << 56) * sizeof(T);
+    const bool fits = rows <= kOnTheStack && bytes <= kOnTheStack && rows * bytes <= kOnTheStack;
+    data_ = static_cast<T*>(fits ? own_ : allocate(rows, bytes));
+  }
   Buffer(const Buffer&) = delete;
-  ~Buffer() { release(data_); }
+  ~Buffer() {
+    if (data_ && static_cast<void*>(data_) != own_) release(data_);
+  }
   operator T*() const { return data_; }
 
  private:
-  static int64_t bytes(int64_t width) { return smaller(width, int64_t{1} << 56) * sizeof(T); }
-  T* data_;
+  T* data_ = nullptr;
+  alignas(64) char own_[kOnTheStack];
 };
 
 template <int N>

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastforget.ops.checks import KERNEL_DTYPES, check_floats, check_shape
-from fastforget.ops.native import native
+from fastforget.ops.native import CPU, native
 from fastforget.ops.operator import (
     Operator,
     has_kernel,
@@ -24,8 +24,6 @@ from fastforget.ops.operator import (
     pull_back,
     working_dtype,
 )
-
-_CPU = torch.device("cpu")
 
 
 def forward_reference(logits: Tensor, labels: Tensor) -> Tensor:
@@ -107,7 +105,7 @@ class _OnTheCpu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        loss = torch.empty((), dtype=torch.float32, device=_CPU)
+        loss = torch.empty((), dtype=torch.float32, device=CPU)
         ctx.save_for_backward(logits, labels)
         ctx.sums = native.confusion_loss(loss, logits, labels)
         return loss

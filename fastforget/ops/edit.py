@@ -19,6 +19,7 @@ from fastforget.ops.operator import (
     Operator,
     has_kernel,
     is_unobserved,
+    needs_grad,
     without_autocast,
     working_dtype,
 )
@@ -97,7 +98,7 @@ operator = Operator(
 
 
 def replay(
-    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | None
+    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | bytearray | None
 ) -> Tensor:
     """The gradient of h, which is the edit with A and B swapped, of the rows that were edited.
 
@@ -106,38 +107,39 @@ def replay(
     """
     swapped = (grad, B, A, None, None, None, None, gain, 0.0, False, 0.0)
     if is_unobserved(grad):
-        return operator.fill(out, *swapped, flags, flags is not None)
+        return operator.launch(out, *swapped, flags, flags is not None)
     with without_autocast(grad):  # for a second derivative, or a batch of gradients
         found = reference(*swapped)
-    return found if flags is None else torch.where(flags[..., None].bool(), found, grad)
+    if flags is None:
+        return found
+    gated = torch.asarray(flags, dtype=torch.uint8, device=grad.device)
+    return torch.where(gated.reshape(*grad.shape[:-1], 1).bool(), found, grad)
 
 
-class _Edit(torch.autograd.Function):
+class EditFunction(torch.autograd.Function):
     """For a gradient of h alone, which needs only the flags to be kept."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, A: Tensor, B: Tensor, rest: tuple[Any, ...]) -> Tensor:
-        _, _, gate, _, ctx.gain, threshold, edit_all, _ = rest
-        every_row = edit_all or (gate is None and threshold <= 0)
-        flags = None if every_row else h.new_empty(h.shape[:-1], dtype=torch.uint8)
-        ctx.save_for_backward(A, B, flags)
-        return operator.fill(torch.empty_like(h), h, A, B, *rest, flags, False)
+    def forward(ctx: Any, h: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        A, B, _, _, gate, _, ctx.gain, threshold, edit_all, _ = rest
+        flags: Tensor | bytearray | None = None
+        if not edit_all and (gate is not None or threshold > 0) and (size := h.numel()):
+            rows = size // h.shape[-1]  # a tensor would cost a small call a sixth of its time
+            flags = bytearray(rows) if h.is_cpu else h.new_empty(rows, dtype=torch.uint8)
+        ctx.save_for_backward(A, B)
+        ctx.flags = flags
+        return operator.launch(torch.empty_like(h), h, *rest, flags, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        A, B, flags = ctx.saved_tensors
-        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, flags), None, None, None
+        A, B = ctx.saved_tensors
+        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, ctx.flags), None
 
 
-def edit(h: Tensor, A: Tensor, B: Tensor, *rest: Any, out: Tensor | None = None) -> Tensor:
+def edit(h: Tensor, *rest: Any, out: Tensor | None = None) -> Tensor:
     """Takes the checked arguments of `reference`."""
-    if (
-        h.requires_grad
-        and out is None
-        and torch.is_grad_enabled()
-        and has_kernel(h, A)
-        and is_unobserved(h, ignoring_autograd=True)
-        and is_unobserved(A, B, *rest[:4])
-    ):
-        return _Edit.apply(h, A, B, rest)
-    return operator(h, A, B, *rest, out=out)
+    if out is None and has_kernel(h, rest[0]) and is_unobserved(h, *rest[:6], differentiable=1):
+        if needs_grad(h):
+            return EditFunction.apply(h, rest)
+        return operator.launch(torch.empty_like(h), h, *rest)
+    return operator(h, *rest, out=out)

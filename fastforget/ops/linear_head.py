@@ -1,6 +1,6 @@
 """project_smooth under an nn.Linear: three thin products, then the smooth operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fastforget.ops.checks import check_floats, check_shape
 from fastforget.ops.edit import is_gated, replay
-from fastforget.ops.native import native
 from fastforget.ops.operator import (
     gpu_kernels,
     has_kernel,
     is_unobserved,
+    needs_grad,
     pull_back,
     without_autocast,
     working_dtype,
@@ -22,6 +22,7 @@ from fastforget.ops.smooth import Plan, smooth, smooth_backward
 
 Head = Callable[[Tensor], Tensor]
 Products = tuple[Tensor, Tensor, Tensor]  # the logits, the coordinates and the directions
+Rest = tuple[Tensor, Tensor | None, Tensor | None, Plan]  # U, the center and the seed come first
 
 
 def as_linear(head: Head) -> nn.Linear | None:
@@ -52,77 +53,82 @@ def products(
         )
 
 
-def _differentiable(*arguments: Any) -> Tensor:
-    *tensors, seed, plan = arguments
-    return smooth(*products(*tensors), seed, *plan).to(tensors[0].dtype)
+def _differentiable(
+    h: Tensor, weight: Tensor, bias: Tensor | None, U: Tensor, center: Tensor | None, *rest: Any
+) -> Tensor:
+    found = products(h.reshape(-1, h.shape[-1]), weight, bias, U, center)
+    return smooth(*found, *rest).to(h.dtype).reshape(*h.shape[:-1], weight.shape[0])
 
 
 def _fused_products(rows: Tensor, *operands: Any) -> Products:
     return (products if rows.is_cpu else gpu_kernels().products)(rows, *operands)
 
 
-def _are_few(rows: Tensor) -> bool:
-    """Then a CPU spends its time reading the weights, which the kernels do once, in any dtype."""
-    return rows.is_cpu and rows.shape[0] <= native.FEW_ROWS
+def _versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
 
 
-def _version(tensor: Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
+def remember(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, rest: Rest) -> Tensor | None:
+    """Notes the call for `by_reference`, and returns h if a first derivative will read it.
+
+    Autograd forbids changes to what is saved, so nothing else is.
+    """
+    U, center, seed, plan = rest
+    inputs = (h, weight, bias, U, center)
+    ctx.call = (inputs, seed, plan, _versions(inputs))
+    return None if not weight.requires_grad else h.clone() if h.is_inference() else h
+
+
+def by_reference(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients for a second derivative, or for a batch of them."""
+    inputs, seed, plan, versions = ctx.call
+    if versions != _versions(inputs):
+        raise RuntimeError("an input of project_smooth was since modified in place")
+    arguments, needed = (*inputs, seed, *plan), ctx.needs_input_grad
+    with without_autocast(grad):
+        found = pull_back(_differentiable, arguments, [*needed, *[False] * (len(arguments) - 4)])
+        return tuple(found[1](grad)[:4])
+
+
+def head_gradients(
+    ctx: Any, both: Tensor, h: Tensor, U: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of the weight and the bias, from the result of `smooth_backward`."""
+    _, for_weight, for_bias, _ = ctx.needs_input_grad
+    of_logits, of_weight = both, None
+    if for_weight:  # in float32, since along U the two terms are large and cancel
+        of_logits, of_directions = both.tensor_split([-U.shape[1]])
+        with without_autocast(both):
+            of_weight = of_directions.T @ U.T.float()
+            of_weight.addmm_(of_logits.T, h.reshape(len(of_logits), -1).float())
+    return of_weight, of_logits.sum(0) if for_bias else None
 
 
 class _Smooth(torch.autograd.Function):
     """One node in autograd's graph, for gradients of the rows and the head."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        bias, U, center, seed, ctx.plan = rest
-        pooled = rows.new_empty((rows.shape[0], weight.shape[0]), dtype=torch.float32)
-        fastest = weight
-        if _are_few(rows):
-            (count, classes), rank = pooled.shape, U.shape[1]
-            kept = tuple(map(pooled.new_empty, [pooled.shape, (count, rank), (rank, classes)]))
-            native.smooth_head(pooled, rows, U, center, weight, bias, seed, *ctx.plan, *kept)
-        else:
-            # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
-            fastest = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
-            kept = _fused_products(rows, fastest, bias, U, center)
-            smooth.fill(pooled, *kept, seed, *ctx.plan)
-        # Autograd forbids changes to what is saved, so save only what a first derivative reads.
-        ctx.inputs = (rows, weight, bias, U, center)
-        ctx.versions = list(map(_version, ctx.inputs))
-        read = None if not weight.requires_grad else rows.clone() if rows.is_inference() else rows
-        ctx.save_for_backward(read, fastest, U, seed, pooled, *kept)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, rest: Rest) -> Tensor:
+        U, center, seed, plan = rest
+        # A GPU multiplies 16-bit operands far faster; a CPU, far slower.
+        fastest = weight if rows.is_cuda and rows.dtype == weight.dtype else weight.float()
+        kept = _fused_products(rows, fastest, bias, U, center)
+        pooled = smooth.launch(torch.empty_like(kept[0]), *kept, seed, *plan)
+        ctx.save_for_backward(remember(ctx, rows, weight, bias, rest), fastest, U, pooled, *kept)
         return pooled.to(rows.dtype, copy=True)  # which the caller may then change in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, U, seed, pooled, *kept = ctx.saved_tensors
-        needed, grads = ctx.needs_input_grad, list[Tensor | None]([None] * 7)
-        with without_autocast(grad):
-            if torch.is_grad_enabled() or not is_unobserved(grad):
-                if ctx.versions != list(map(_version, ctx.inputs)):
-                    raise RuntimeError("an input of project_smooth was since modified in place")
-                return tuple(
-                    pull_back(_differentiable, (*ctx.inputs, seed, ctx.plan), needed)[1](grad)
-                )
-            both = smooth_backward(grad, pooled, *kept, seed, *ctx.plan, needed[1])
-            of_logits = both[: len(grad)] if needed[1] else both
-            if needed[0]:
-                grads[0] = _through_edit(_through_head(of_logits, weight), U, kept[1], ctx.plan)
-            if needed[1]:  # in float32, since along U the two terms are large and cancel
-                along = both[len(grad) :].T @ U.T.float()
-                grads[1] = along.addmm_(of_logits.T, rows.float())
-            if needed[2]:
-                grads[2] = of_logits.sum(0)
-        return tuple(grads)
-
-
-def _through_head(grad: Tensor, weight: Tensor) -> Tensor:
-    if not _are_few(grad):
-        return grad.to(weight.dtype) @ weight
-    out = grad.new_empty((grad.shape[0], weight.shape[1]))
-    native.head_backward(out, grad, weight)
-    return out
+        rows, weight, U, pooled, *kept = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_unobserved(grad):
+            return by_reference(ctx, grad)
+        (_, seed, plan, _), (for_rows, for_weight, _, _) = ctx.call, ctx.needs_input_grad
+        both, of_rows = smooth_backward(grad, pooled, *kept, seed, *plan, for_weight), None
+        if for_rows:
+            with without_autocast(grad):
+                of_rows = both[: len(grad)].to(weight.dtype) @ weight
+            of_rows = _through_edit(of_rows, U, kept[1], plan)
+        return of_rows, *head_gradients(ctx, both, rows, U), None
 
 
 def _through_edit(grad: Tensor, U: Tensor, coordinates: Tensor, plan: Plan) -> Tensor:
@@ -132,10 +138,8 @@ def _through_edit(grad: Tensor, U: Tensor, coordinates: Tensor, plan: Plan) -> T
     return replay(grad, grad, U, U, plan.gain, flags if flags is None else flags.view(torch.uint8))
 
 
-def through_linear(
-    h: Tensor, U: Tensor, center: Tensor | None, head: nn.Linear, seed: Tensor | None, plan: Plan
-) -> Tensor:
-    weight, bias = head.weight, head.bias
+def through_linear(h: Tensor, head: nn.Linear, rest: Rest) -> Tensor:
+    (U, center, seed, plan), weight, bias = rest, head.weight, head.bias
     check_floats("head.weight", weight, h)
     (classes, width), (*leading, d) = weight.shape, h.shape
     if width != d or not classes:
@@ -144,13 +148,13 @@ def through_linear(
         check_shape("head.bias", bias, h, (classes,))
     flat = len(leading) == 1
     trainable = (h if flat else h.reshape(-1, d), weight, bias)
-    arguments = (*trainable, U, center, seed, plan)
-    fused = has_kernel(h, U) and h.numel()
-    if fused and is_unobserved(*trainable, U, center):
-        found = _fused_products(*trainable, U, center)
-        pooled = smooth.fill(torch.empty_like(found[0], dtype=h.dtype), *found, seed, *plan)
-    elif fused and is_unobserved(U, center) and is_unobserved(*trainable, ignoring_autograd=True):
-        pooled = _Smooth.apply(*arguments)
+    if not (
+        has_kernel(h, U) and h.numel() and is_unobserved(*trainable, U, center, differentiable=3)
+    ):
+        return _differentiable(h, weight, bias, U, center, seed, *plan)
+    if needs_grad(*trainable):
+        pooled = _Smooth.apply(*trainable, rest)
     else:
-        pooled = _differentiable(*arguments)
+        found = _fused_products(*trainable, U, center)
+        pooled = smooth.launch(torch.empty_like(found[0], dtype=h.dtype), *found, seed, *plan)
     return pooled if flat else pooled.reshape(*leading, classes)

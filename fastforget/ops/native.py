@@ -15,7 +15,9 @@ except ModuleNotFoundError as error:
         "the extension in place with `pip install -e .`"
     ) from error
 
-__all__ = ["native"]
+__all__ = ["CPU", "native"]
+
+CPU = torch.device("cpu")  # named in each allocation, since the default device may be another
 
 # A lookup through torch's own extension searches the libraries that it depends on.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for

@@ -53,24 +53,34 @@ def _is_transformed() -> bool:
     return _under_functorch() or forward_ad._current_level >= 0 or _jit_trace() is not None
 
 
-def is_unobserved(*tensors: Tensor | None, ignoring_autograd: bool = False) -> bool:
+def is_unobserved(*tensors: Tensor | None, differentiable: int = 0) -> bool:
     """True when nothing records, traces or intercepts a call on these tensors.
 
     The call may then skip torch's dispatcher, which costs more than a small kernel does.
+    Autograd alone may record the first `differentiable` of them.
     """
     if is_compiling() or _dispatch_modes() or _is_transformed():
         return False
-    recording = not ignoring_autograd and is_grad_enabled()
+    recording = is_grad_enabled()
     for tensor in tensors:
+        differentiable -= 1
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
-            or (recording and tensor.requires_grad)
+            or (recording and differentiable < 0 and tensor.requires_grad)
             or tensor.is_neg()
             or tensor._is_zerotensor()  # autograd makes these two kinds, which have no memory
             or _is_batched(tensor)
         ):
             return False
     return True
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 @functools.cache
@@ -170,10 +180,14 @@ class Operator:
 
     def fill(self, out: Tensor, *arguments: Any) -> Tensor:
         """Runs a body, unseen by autograd."""
-        if not self._has_kernel(arguments):
-            with without_autocast(out):
-                out.copy_(self.reference(*arguments))
-        elif out.is_cpu:
+        if self._has_kernel(arguments):
+            return self.launch(out, *arguments)
+        with without_autocast(out):
+            return out.copy_(self.reference(*arguments))
+
+    def launch(self, out: Tensor, *arguments: Any) -> Tensor:
+        """Runs a kernel, on arguments that have one."""
+        if out.is_cpu:
             self.cpu(out, *arguments)
         elif out.numel():
             getattr(gpu_kernels(), self.name)(out, *arguments)

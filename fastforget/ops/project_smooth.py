@@ -18,19 +18,17 @@ from fastforget.ops.checks import (
     check_shape,
     check_writable,
 )
-from fastforget.ops.edit import check_basis, edit, is_gated, operator
+from fastforget.ops.edit import EditFunction, check_basis, edit, is_gated
 from fastforget.ops.linear_head import Head, as_linear, through_linear
 from fastforget.ops.native import native
 from fastforget.ops.noise import draw_seed
+from fastforget.ops.one_pass import in_one_pass, suits_one_pass
 from fastforget.ops.operator import (
     is_unobserved,
     needs_plain_torch,
     working_dtype,
 )
 from fastforget.ops.smooth import MAX_SAMPLES, Plan
-
-# Heads up to this many weights stay in cache, where one pass over h beats separate BLAS calls.
-_SMALL_HEAD = 2**17
 
 
 class Steering(NamedTuple):
@@ -71,33 +69,31 @@ def project_smooth(
     """
     linear = None if head is None else as_linear(head)
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
-    unobserved, plan = is_unobserved(h, U, center), None
+    plan = None
     try:
-        if unobserved or not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             plan = _cached_plan(*settings)
-        if unobserved and out is None and h.is_cpu and (head is None or linear is not None):
-            result = _in_one_native_call(h, U, center, linear, plan, generator)  # type: ignore[arg-type]
-            if result is not None:
-                return result
+            if out is None and h.is_cpu and (head is None or linear is not None):
+                result = _in_one_native_call(h, U, center, linear, plan, generator)
+                if result is not None:
+                    return result
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
         pass  # The extension refuses bad arguments; the checks below say what is wrong.
 
     check_basis("U", U, h)
     if center is not None:
         check_shape("center", center, h, h.shape[-1:])
-    if isinstance(out, Tensor) and not unobserved:
+    if isinstance(out, Tensor) and not is_unobserved(h, U, center):
         h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     plan = plan or _plan(*settings)
     seed = draw_seed(generator, h.device) if plan.noise else None
     steering = Steering(seed, plan.gain, plan.threshold, plan.edit_all, plan.noise)
     if head is None:
-        if out is None and unobserved:
-            return operator.fill(torch.empty_like(h), h, U, U, center, None, None, *steering)
         if out is None or _can_write(out, h, U, center):
             return edit(h, U, U, center, None, None, *steering, out=out)
         result = edit(h, U, U, center, None, None, *steering)
     elif linear is not None:
-        result = through_linear(h, U, center, linear, seed, plan)
+        result = through_linear(h, linear, (U, center, seed, plan))
     else:
         result = _through_callable(h, U, center, head, steering, plan.samples, aggregate)
     if out is None:
@@ -145,21 +141,21 @@ def _in_one_native_call(
         return None
     gain, threshold, edit_all, noise, _, _ = plan
     if head is None:
-        out = torch.empty_like(h)
+        if not is_unobserved(h, U, center, differentiable=1):
+            return None
         seed = draw_seed(generator, h.device) if noise else None
-        native.edit(
-            out, h, U, U, center, None, None, seed, gain, threshold, edit_all, noise, None, False
-        )
+        rest = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
+        if h.requires_grad and torch.is_grad_enabled():
+            return EditFunction.apply(h, rest)
+        native.edit(out := torch.empty_like(h), h, *rest, None, False)
         return out
     weight, bias = head.weight, head.bias
-    classes, d = weight.shape
-    large = classes * d > _SMALL_HEAD and h.numel() > native.FEW_ROWS * d
-    if large or not is_unobserved(weight, bias):
+    if not (
+        suits_one_pass(h, weight) and is_unobserved(h, weight, bias, U, center, differentiable=3)
+    ):
         return None
-    out = h.new_empty((*h.shape[:-1], classes))
     seed = draw_seed(generator, h.device) if noise else None
-    native.smooth_head(out, h, U, center, weight, bias, seed, *plan)
-    return out
+    return in_one_pass(h, weight, bias, (U, center, seed, plan))
 
 
 def _check_out(out: Tensor, like: Tensor) -> None:

@@ -74,9 +74,13 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
     const SmoothLogits forward{
         {spread.view, steering, 21, pooling}, given.view, coordinates.view, directions.view};
     FF_KERNELS.smooth_logits(forward);
-    FF_KERNELS.smooth_backward({forward, grad.view, spread.view, sums.view});
-    FF_KERNELS.head_backward({out.view, grad.view, weight.view});
-    out.print("head_backward");
+    SmoothHeadBackward back{{forward, grad.view, spread.view}, weight.view, a.view, out.view};
+    back.out.data = nullptr;
+    FF_KERNELS.smooth_head_backward(back);
+    out.print("smooth_head_backward");
+    back.out = spread.view, back.of_directions = sums.view;
+    FF_KERNELS.smooth_head_backward(back);
+    out.print("smooth_head_backward");
     spread.print("smooth_backward"), sums.print("smooth_backward");
     FF_KERNELS.aggregate({logits.view, stacked.view, pooling});
     logits.print("aggregate");
