@@ -101,10 +101,10 @@ class Anatomy:
 
     def _blocks(self, name: str, module: nn.Module) -> Iterator[str]:
         """Opens lists and wrappers, and leaves residual blocks whole."""
+        most = max(2, 0.6 * _matrices(self.model))
         for part, child in module.named_children():
             path = f"{name}.{part}" if name else part
-            holds_most = _matrices(child) > max(2, 0.6 * _matrices(self.model))
-            if isinstance(child, _LISTS) or holds_most:
+            if isinstance(child, _LISTS) or _matrices(child) > most:
                 yield from self._blocks(path, child)
             elif _matrices(child):
                 yield path

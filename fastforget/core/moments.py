@@ -13,6 +13,17 @@ def check_width(width: int, what: str) -> None:
         raise ValueError(f"{what} has {width} features; the limit is {MAX_WIDTH}")
 
 
+@torch.no_grad()
+def gram(rows: Tensor) -> Tensor:
+    """`rows.mT @ rows`, without computing the quarter that mirrors another."""
+    half = rows.shape[-1] // 2
+    found = rows.new_empty(*rows.shape[:-2], rows.shape[-1], rows.shape[-1])
+    torch.matmul(rows[..., :half].mT, rows, out=found[..., :half, :])
+    torch.matmul(rows[..., half:].mT, rows[..., half:], out=found[..., half:, half:])
+    found[..., half:, :half] = found[..., :half, half:].mT
+    return found
+
+
 def accumulate(sums: Tensor, rows: Tensor) -> None:
     """Adds `[rows, 1]ᵀ [rows, 1]` to the float64 matrix `sums`."""
     if not len(rows):
@@ -21,7 +32,7 @@ def accumulate(sums: Tensor, rows: Tensor) -> None:
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     mean = rows.mean(0)
     centered = rows - mean
-    sums[:-1, :-1] += centered.T @ centered
+    sums[:-1, :-1] += gram(centered)
     extended = torch.cat([mean, mean.new_ones(1)]).double()
     sums.addr_(extended, extended, alpha=len(rows))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastforget.core.anatomy import Anatomy
 from fastforget.core.batches import Batch, check_finite
-from fastforget.core.cohort import Member, Summary, add_up, section
+from fastforget.core.cohort import Member, Summary, add_up, prefixed, section
 from fastforget.core.models import logits_of
 from fastforget.core.moments import Moments, accumulate, check_width, zero_sums
 from fastforget.core.sites import Change, Site, as_positions, tapped
@@ -43,6 +43,7 @@ class _Reader:
     def __init__(self, site: Site, subspace: Tensor | None) -> None:
         self.site, self.subspace = site, subspace
         self.sums: Summary = {}
+        self.waiting: dict[str, list[tuple[Tensor, Tensor]]] = {}  # rows, and their folds
         self.aligned = True
 
     def tap(self, batch: Batch, digests: Tensor, found: dict[Site, tuple[Tensor, ...]]) -> Change:
@@ -60,37 +61,52 @@ class _Reader:
                 pooled = torch.where(real[..., None], x, 0).sum(1, dtype=dtype)
                 pooled = pooled / real.sum(1, keepdim=True).clamp(min=1)
                 self.sums["padded"] = torch.ones(())
-            # Each example starts at its own offset, so that together they cover every position.
-            steps = (
-                torch.arange(min(positions, _POSITIONS)) * positions // min(positions, _POSITIONS)
-            )
-            index = ((digests[:, None] // 7 + steps) % positions).to(x.device)
-            rows = x[torch.arange(examples, device=x.device)[:, None], index].to(dtype)
+            if positions > _POSITIONS:
+                # Each example starts at its own offset, so that together they cover every position.
+                steps = torch.arange(_POSITIONS) * positions // _POSITIONS
+                index = ((digests[:, None] // 7 + steps) % positions).to(x.device)
+                x = x[torch.arange(examples, device=x.device)[:, None], index]
+                real = real.gather(1, index)
+            rows = x.to(dtype, copy=True)  # the model may go on to change its features in place
             if self.subspace is not None:
                 pooled, rows = pooled @ self.subspace.to(dtype), rows @ self.subspace.to(dtype)
-            found[self.site] = (pooled, rows, real.gather(1, index), torch.tensor(positions))
+            found[self.site] = (pooled, rows, real, torch.tensor(positions))
             return features
 
         return read
 
     def add(self, pairs: Pairs, *reads: tuple[Tensor, ...]) -> None:
         pooled, rows, real, positions = zip(*reads, strict=True)
-        self._add("pooled", torch.cat(pooled, 1), pairs.folds, pairs.name)
+        means = torch.cat(pooled, 1)
+        check_finite(means, f"for {pairs.name}, layer {self.site}")  # they cover every position
+        self._add("pooled", means, pairs.folds)
         self.aligned &= bool(positions[0] == positions[-1])
         if positions[0] > 1 and self.aligned:
             folds = torch.where(real[0] & real[-1], pairs.folds[:, None].to(real[0].device), FOLDS)
-            self._add("rows", torch.cat(rows, 2).flatten(0, 1), folds.flatten(), pairs.name)
+            self._add("rows", torch.cat(rows, 2).flatten(0, 1), folds.flatten())
         elif not self.aligned:
             self.sums["unaligned"] = torch.ones(())
 
-    def _add(self, kind: str, rows: Tensor, folds: Tensor, name: str) -> None:
-        check_finite(rows, f"for {name}, layer {self.site}")
+    def _add(self, kind: str, rows: Tensor, folds: Tensor) -> None:
+        waiting = self.waiting.setdefault(kind, [])
+        waiting.append((rows, folds.to(rows.device)))
+        # Adding a few rows to wide sums takes nearly as long as adding many.
+        if sum(len(part) for part, _ in waiting) >= rows.shape[1]:
+            self._flush(kind)
+
+    def _flush(self, kind: str) -> None:
+        first, *others = waiting = self.waiting.pop(kind)
+        rows, folds = map(torch.cat, zip(*waiting, strict=True)) if others else first
         if kind not in self.sums:
             self.sums[kind] = zero_sums(FOLDS, width=rows.shape[1], device=rows.device)
-        folds = folds.to(rows.device)
-        parts = rows.index_select(0, folds.argsort()).split(folds.bincount().tolist())
-        for sums, part in zip(self.sums[kind], parts, strict=False):
-            accumulate(sums, part)
+        chosen = folds.argsort().split(folds.bincount().tolist())
+        for sums, index in zip(self.sums[kind], chosen, strict=False):
+            accumulate(sums, rows.index_select(0, index))
+
+    def summary(self) -> Summary:
+        for kind in list(self.waiting):
+            self._flush(kind)
+        return prefixed(f"site/{self.site.key}", self.sums)
 
 
 @dataclass(frozen=True)
@@ -122,7 +138,7 @@ class SurveyRequest:
                 distinct.update(pairs.digests.tolist())
         if not readers:
             return {}
-        summary = {f"site/{r.site.key}/{kind}": x for r in readers for kind, x in r.sums.items()}
+        summary = add_up(reader.summary() for reader in readers)
         orders = {f"site/{r.site.key}/order": torch.tensor(i) for i, r in enumerate(readers)}
         return summary | orders | tallies | {"distinct": torch.tensor(len(distinct))}
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from fastforget.core.batches import Batch, concatenate
-from fastforget.core.moments import Moments, accumulate, zero_sums
+from fastforget.core.moments import Moments, accumulate, gram, zero_sums
 from fastforget.core.sources import examples, stream
 
 X, Y = torch.arange(60.0).view(20, 3), torch.arange(20) % 4
@@ -97,6 +97,12 @@ def test_moments_add_and_survive_a_large_mean():
     torch.testing.assert_close(
         moments.spread(), rows.double().T.cov(correction=0), atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("shape", [(9, 1), (9, 8), (3, 9, 7)])
+def test_gram_is_the_plain_product(shape):
+    rows = torch.randn(shape)
+    torch.testing.assert_close(gram(rows), rows.mT @ rows)
 
 
 def test_long_examples_that_differ_anywhere_have_different_digests():
