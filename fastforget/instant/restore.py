@@ -1,6 +1,6 @@
 """The default fitter: map triggered features back to the clean ones, where a gate says so."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastforget.core.moments import Moments
 from fastforget.instant.edit import Edit
+from fastforget.instant.ridge import RIDGES, Regression, solutions
 from fastforget.instant.survey import Layer
 
-_RIDGES = torch.logspace(-4, 2, 7, dtype=torch.float64)  # times the mean variance
 _MOST_RANK = 64
 CLEARLY_APART = 2.3  # the separation at which a gate errs on about 1% of each kind
 
@@ -27,16 +27,9 @@ def total(folds: Sequence[Moments]) -> Moments:
     return Moments(sums)
 
 
-def _leave_one_out(folds: Sequence[Moments]) -> Iterator[tuple[Moments, Moments]]:
-    everything = total(folds)
-    return ((everything - fold, fold) for fold in folds)
-
-
-def _ridge_inverses(covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvectors V and a row g for each ridge, so that its inverse is V diag(g) Vᵀ."""
-    values, vectors = torch.linalg.eigh(covariance)
-    values = values.clamp(min=0)
-    return vectors, 1 / (values + _RIDGES.to(values)[:, None] * values.mean().clamp(min=1e-30))
+def _kinds(pairs: Moments) -> list[Moments]:
+    """The moments of the clean features, and those of the triggered ones."""
+    return [pairs.select(half) for half in halves(pairs)]
 
 
 @dataclass(frozen=True)
@@ -56,27 +49,26 @@ class Gate:
 
 def fit_gate(folds: Sequence[Moments]) -> Gate:
     """Fisher's direction (Eq. 7), cross-fitted: in-sample scores understate false alarms."""
-    clean, triggered = halves(folds[0])
 
-    def directions(pairs: Moments) -> Tensor:
-        spread, step = pairs.spread(), pairs.mean[triggered] - pairs.mean[clean]
-        vectors, inverses = _ridge_inverses(spread[clean, clean] + spread[triggered, triggered])
-        found = (inverses * (step @ vectors)) @ vectors.T
+    def directions(clean: Moments, triggered: Moments, ridges: Sequence[float]) -> Tensor:
+        step = triggered.mean - clean.mean
+        found = solutions(clean.spread() + triggered.spread(), step, ridges)
         return found / (found @ step).clamp(min=1e-300)[:, None]
 
-    everything = total(folds)
-    means, squares = everything.sums.new_zeros(2, 2, len(_RIDGES))
-    for fitted, unseen in _leave_one_out(folds):
-        w, origin = directions(fitted), fitted.mean[clean].repeat(2)
-        offset, spread = unseen.mean - origin, unseen.spread(origin)
-        for index, part in enumerate((clean, triggered)):
-            means[index] += w @ offset[part] * unseen.count / everything.count
-            squares[index] += (w @ spread[part, part] * w).sum(1) * unseen.count / everything.count
+    parts = [_kinds(fold) for fold in folds]
+    clean, triggered = map(total, zip(*parts, strict=True))
+    means, squares = clean.sums.new_zeros(2, 2, len(RIDGES))
+    for unseen in parts:
+        fitted = clean - unseen[0]
+        w, origin = directions(fitted, triggered - unseen[1], RIDGES), fitted.mean
+        for index, kind in enumerate(unseen):
+            means[index] += w @ (kind.mean - origin) * kind.count / clean.count
+            squares[index] += (w @ kind.spread(origin) * w).sum(1) * kind.count / clean.count
     spreads = (squares - means**2).clamp(min=1e-12).sqrt()
     separations = (means[1] - means[0]) / spreads.sum(0)
     best = int(separations.argmax())
     statistics = (float(x[best]) for x in (means[0], spreads[0], separations))
-    return Gate(everything.mean[clean], directions(everything)[best], *statistics)
+    return Gate(clean.mean, directions(clean, triggered, [RIDGES[best]])[0], *statistics)
 
 
 @dataclass(frozen=True)
@@ -89,47 +81,16 @@ class AffineMap:
     shift: Tensor
 
 
-def _restoring_errors(folds: Sequence[Moments]) -> Tensor:
-    """For each ridge, the squared error of the restored features on unseen folds."""
-    errors = folds[0].sums.new_zeros(len(_RIDGES))
-    for fitted, unseen in _leave_one_out(folds):
-        xx, xy, _ = _blocks(fitted.spread())
-        test_xx, test_xy, test_yy = _blocks(unseen.spread(fitted.mean))
-        vectors, inverses = _ridge_inverses(xx)
-        G = vectors.T @ xy
-        quadratic = (vectors.T @ test_xx @ vectors) * (G @ G.T)
-        linear = (G * (vectors.T @ test_xy)).sum(1)
-        error = (inverses @ quadratic * inverses).sum(1) - 2 * inverses @ linear + test_yy
-        errors += error * unseen.count
-    return errors / sum(fold.count for fold in folds)
-
-
-def _blocks(spread: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With x the triggered features and y = clean - triggered: xᵀx, xᵀy and the trace of yᵀy."""
-    d = len(spread) // 2
-    xx, xc = spread[d:, d:], spread[d:, :d]
-    return xx, xc - xx, spread[:d, :d].trace() - 2 * xc.trace() + xx.trace()
-
-
 def explained(folds: Sequence[Moments]) -> float:
     """Cross-validated R² of the clean features, given the triggered ones."""
     clean, _ = halves(folds[0])
-    variance = total(folds).spread()[clean, clean].trace().clamp(min=1e-30)
-    return float(1 - _restoring_errors(folds).min() / variance)
+    variance = total([fold.select(clean) for fold in folds]).spread().trace().clamp(min=1e-30)
+    return float(1 - Regression(folds, 0.0).unseen_errors().min() / variance)
 
 
 def fit_map(folds: Sequence[Moments], clean_weight: float, most_rank: int) -> AffineMap:
     """Ridge regression onto the difference. Clean rows, of this weight, map to themselves."""
-    clean, triggered = halves(folds[0])
-    folds = [fold + fold.select(clean, clean) * clean_weight for fold in folds]
-    pairs = total(folds)
-    xx, xy, _ = _blocks(pairs.spread())
-    vectors, inverses = _ridge_inverses(xx)
-    M = vectors * inverses[int(_restoring_errors(folds).argmin())] @ (vectors.T @ xy)
-    # Reduced-rank regression: keep the directions along which the map moves features most.
-    energy, B = torch.linalg.eigh(M.T @ xx @ M)
-    B = B[:, -max(1, min(most_rank, int((energy.cumsum(0) > 1e-3 * energy.sum()).sum()))) :]
-    return AffineMap(M @ B, B, pairs.mean[triggered], pairs.mean[clean] - pairs.mean[triggered])
+    return AffineMap(*Regression(folds, clean_weight).fit(most_rank))
 
 
 def as_edit(layer: Layer, found: AffineMap, gate: tuple[Tensor, Tensor] | None = None) -> Edit:
