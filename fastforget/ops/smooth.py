@@ -111,7 +111,7 @@ def backward(grad: Tensor, arguments: Sequence[Any], needed: Sequence[bool]) -> 
     if needed[1]:
         found[1] = moved = F.linear(both[:rows], directions.to(both.dtype)).mul_(gain)
         if threshold > 0 and not edit_all:
-            moved.masked_fill_(coordinates[:, :1].abs() < threshold, 0)
+            moved.masked_fill_(~is_gated(coordinates[:, :1].abs(), threshold), 0)
     return found
 
 

@@ -1,19 +1,25 @@
 """Device functions that several kernels use.
 
 Kernels loop over run-time bounds with `while`: in Triton 3.6 the interpreter cannot run such a
-`range`. It also gets bfloat16 arithmetic wrong, so only `dot` ever computes in 16 bits.
+`range`. It also gets bfloat16 arithmetic wrong, so only the two products compute in 16 bits.
 """
 
 import triton
 import triton.language as tl
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite peak, so that -inf minus it is not NaN
+LOG2_E = tl.constexpr(1.4426950408889634)
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def any_of(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) > 0
 
 
 @triton.jit
@@ -63,7 +69,7 @@ def thin_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)  # unlike tl.exp, it spends nothing on subnormals
+    return tl.exp2(x * LOG2_E)  # unlike tl.exp, it spends nothing on subnormals
 
 
 @triton.jit

@@ -98,18 +98,25 @@ def gradient_kernel(
         tl.store(out + rows * out_strides[0] + classes * out_strides[1], gradient, inside)
 
 
-@planned
-def _over_rows(rows: int, classes: int, strides: Any, out_strides: Any = None) -> Launch:
-    """The forward kernel, or with `out_strides` the backward one."""
-    tile = 2048 if out_strides else 4096  # logits a program holds at once
+def _over_rows(kernel: Any, tile: int, rows: int, classes: int, **strides: Any) -> Launch:
+    """A program holds `tile` logits at once."""
     across = block_size(classes, tile, least=2)
     down = min(256, tile // across)
-    fixed: dict[str, Any] = {"row_count": rows, "strides": constant_where(strides, classes)}
-    fixed |= {"CLASSES": classes, "BLOCK_ROWS": down, "BLOCK_CLASSES": across}
-    grid = (triton.cdiv(rows, down),)
-    if out_strides is None:
-        return Launch(errors_kernel, grid, **fixed)
-    return Launch(gradient_kernel, grid, out_strides=constant_where(out_strides, classes), **fixed)
+    fixed: dict[str, Any] = {name: constant_where(own, classes) for name, own in strides.items()}
+    fixed |= {"row_count": rows, "CLASSES": classes, "BLOCK_ROWS": down, "BLOCK_CLASSES": across}
+    return Launch(kernel, (triton.cdiv(rows, down),), **fixed)
+
+
+@planned
+def _errors(rows: int, classes: int, strides: Any) -> Launch:
+    return _over_rows(errors_kernel, 4096, rows, classes, strides=strides)
+
+
+@planned
+def _gradient(rows: int, classes: int, strides: Any, out_strides: Any) -> Launch:
+    return _over_rows(
+        gradient_kernel, 2048, rows, classes, strides=strides, out_strides=out_strides
+    )
 
 
 @planned
@@ -118,7 +125,7 @@ def _over_blocks(blocks: int) -> Launch:
 
 
 def confusion_forward(saved: Tensor, logits: Tensor, labels: Tensor) -> None:
-    errors = _over_rows(*logits.shape, logits.stride())
+    errors = _errors(*logits.shape, logits.stride())
     partial = saved.new_empty(2 * errors.grid[0])
     errors((saved, partial, logits, labels.contiguous()))
     _over_blocks(errors.grid[0])((saved, partial))
@@ -127,5 +134,5 @@ def confusion_forward(saved: Tensor, logits: Tensor, labels: Tensor) -> None:
 def confusion_backward(
     out: Tensor, logits: Tensor, labels: Tensor, saved: Tensor, grad: Tensor
 ) -> None:
-    launch = _over_rows(*logits.shape, logits.stride(), out.stride())
+    launch = _gradient(*logits.shape, logits.stride(), out.stride())
     launch((out, logits, labels.contiguous(), saved.contiguous(), grad))

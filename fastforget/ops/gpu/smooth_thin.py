@@ -8,11 +8,10 @@ moderate, that needs no maximum, however small p is.
 import triton
 import triton.language as tl
 
-from fastforget.ops.gpu.common import LOWEST, exp, load, log_add, log_of
+from fastforget.ops.gpu.common import LOG2_E, LOWEST, any_of, exp, load, log_add, log_of
 from fastforget.ops.gpu.draws import is_gated, row_logits
 from fastforget.ops.gpu.noise import four_normals
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 # No normal of the stream passes 5.8, nor a pair of them in length, so eight stay within 11.6.
 # Factors within 2^48 of 1 leave room for a quotient of two, summed over 2^20 draws.
 _LONGEST_DIRECTION = tl.constexpr(48 / 11.6)
@@ -74,13 +73,13 @@ def thin_smooth_kernel(
     live, known = rows < row_count, (classes < CLASSES)[None, :]
     gated = is_gated(coordinates, rows, live, threshold, RANK)
     base = row_logits(logits, rows, live, classes, CLASSES)
-    noisy = tl.max(gated.to(tl.int32), 0) > 0
+    noisy = any_of(gated)
     moves, lengths = (), tl.zeros((1, BLOCK_CLASSES), tl.float32)
     for j in tl.static_range(RANK):
         direction = load(directions + j * CLASSES + classes[None, :], known & (noisy | EDIT_ALL))
         steady = gain * load(coordinates + rows * RANK + j, live if EDIT_ALL else gated)
         base += steady[:, None] * direction
-        moves += (direction * (noise * _LOG2_E),)  # type: ignore[assignment]
+        moves += (direction * (noise * LOG2_E),)  # type: ignore[assignment]
         lengths += moves[j] * moves[j]
     nothing = tl.full((ROWS,), float("-inf"), tl.float32)
     if RULE == "probs":
@@ -106,7 +105,7 @@ def thin_smooth_kernel(
                 while draw < samples:
                     if draw % DRAWS == 0:
                         _deal(table, key, first_row, draw, RANK, ROWS, DRAWS)
-                    move = _move(table, draw % DRAWS, moves, ROWS) * (1 / _LOG2_E)
+                    move = _move(table, draw % DRAWS, moves, ROWS) * (1 / LOG2_E)
                     if RULE == "probs":
                         move -= log_add(nothing, base + move, 1)[:, None]
                     higher = tl.maximum(peak, move)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastforget.ops.gpu.common import LOWEST, add_exps, load, log_add, log_of, thin_dot
+from fastforget.ops.gpu.common import LOWEST, add_exps, any_of, load, log_add, log_of, thin_dot
 from fastforget.ops.gpu.draws import draw_weights, is_gated, log_sums, row_logits
 
 
@@ -100,7 +100,7 @@ def tiled_smooth_kernel(
     rows = first_row + tl.arange(0, ROWS)
     live = rows < row_count
     if not EDIT_ALL:  # noqa: SIM102  (the outer test is made at compile time)
-        if tl.max(is_gated(coordinates, rows, live, threshold, RANK).to(tl.int32), 0) == 0:
+        if not any_of(is_gated(coordinates, rows, live, threshold, RANK)):
             if not MEASURE and split == 0:
                 _unmoved(out, logits, rows, live, CLASSES, RULE, BLOCK_UNMOVED)
             return

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastforget.ops.gpu.common import exp, load, thin_dot
+from fastforget.ops.gpu.common import any_of, exp, load, thin_dot
 from fastforget.ops.gpu.draws import draw_weights, drawn_logits, is_gated, log_sums, row_logits
 from fastforget.ops.gpu.launch import Launch, block_size, planned
 
@@ -60,7 +60,7 @@ def spread_kernel(
     while first_row < row_count:
         rows = first_row + tl.arange(0, ROWS)
         live = rows < row_count
-        noisy = tl.max(is_gated(coordinates, rows, live, threshold, RANK).to(tl.int32), 0) > 0
+        noisy = any_of(is_gated(coordinates, rows, live, threshold, RANK))
         samples, first = tl.where(noisy, SAMPLES, 1), 0
         while first < samples:
             weights = draw_weights(
