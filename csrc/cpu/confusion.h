@@ -8,7 +8,12 @@
 namespace ff {
 namespace {
 
-constexpr int64_t kNarrow = 48;  // up to this many classes, a lane holds a row and not a class
+constexpr int64_t kNarrow = 128;
+
+// Whether a lane holds a row and not a class. Float32 rows are otherwise read where they lie.
+FF_INLINE bool is_narrow(const View& logits) {
+  return logits.width <= (logits.type == Type::f32 ? 48 : kNarrow);
+}
 
 using Block = float[kLanes * (kNarrow + 1)];  // up to kLanes narrow rows, end to end
 
@@ -99,7 +104,7 @@ void each_row_block(const View& logits, int64_t block_rows, Body body) {
 }
 
 FF_INLINE int64_t rows_a_block(const View& logits) {
-  return logits.width <= kNarrow ? 256 : logits.width <= 2048 ? 16 : 2;
+  return is_narrow(logits) ? 256 : logits.width <= 2048 ? 16 : 2;
 }
 
 void confusion_forward(const Confusion& job) {
@@ -107,7 +112,7 @@ void confusion_forward(const Confusion& job) {
   const Buffer<Errors> blocks(1, rows / size + 1);
   each_row_block(job.logits, size, [&](int64_t block, int64_t begin, int64_t end) {
     blocks[block] =
-        classes <= kNarrow ? narrow_errors(job, begin, end) : wide_errors(job, begin, end);
+        is_narrow(job.logits) ? narrow_errors(job, begin, end) : wide_errors(job, begin, end);
   });
   double right = 0, all = 0;
   for (int64_t block = 0; block * size < rows; ++block)
@@ -125,7 +130,7 @@ void confusion_backward(const Confusion& job) {
   const float right = job.scale * job.result[1] / job.logits.rows;
   const float wrong = job.scale * job.result[2] / job.logits.rows, each = wrong / (classes - 1);
   each_row_block(job.logits, rows_a_block(job.logits), [&](int64_t, int64_t begin, int64_t end) {
-    if (classes > kNarrow) {
+    if (!is_narrow(job.logits)) {
       const Buffer<> spare(2, padded(classes));
       const bool direct = job.gradient.type == Type::f32 && job.gradient.step == 4;
       for (int64_t row = begin, tail = classes - kLanes; row < end; ++row) {
