@@ -1,5 +1,6 @@
 """Runs a test once for each kernel that this machine can execute."""
 
+import contextlib
 from dataclasses import dataclass
 
 import pytest
@@ -7,8 +8,16 @@ import torch
 
 from fastforget.ops.native import native
 from fastforget.ops.operator import HAS_TRITON, gpu_kernels
+from tests.ops.bounds import checked_accesses
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+INTERPRETED = HAS_TRITON and DEVICES == ["cpu"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def within_bounds():
+    with checked_accesses() if INTERPRETED else contextlib.nullcontext():
+        yield
 
 
 @dataclass

@@ -22,7 +22,9 @@ def as_printed(logits, labels):
 @given(data=st.data())
 def test_loss_and_gradient_match_the_paper(backend, data):
     rows = data.draw(st.one_of(st.integers(1, 20), st.just(300)))
-    classes = data.draw(st.one_of(st.integers(2, 70), st.just(2100 if rows < 3 else 48)))
+    classes = data.draw(
+        st.one_of(st.integers(2, 70), st.sampled_from([48, 128, 129, 2100 if rows < 3 else 2]))
+    )
     scale = data.draw(st.sampled_from([1.0, 40.0]))
     logits = data.draw(some.tensors([rows, classes], data.draw(some.dtypes), backend.device, scale))
     labels = torch.randint(classes, (rows,), generator=torch.Generator().manual_seed(rows))

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from fastforget.ops.edit import edit, operator, reference
 from tests.ops import strategies as some
+from tests.ops.conftest import INTERPRETED, Backend
 from tests.ops.strategies import assert_matches, in_float64
 
 
@@ -64,12 +65,14 @@ def test_high_ranks_on_few_rows(list_device, rows, rank):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_value_survives_a_closed_gate(instruction_set, dtype):
+@pytest.mark.parametrize("threshold", [0.0, 1.0], ids=["open", "closed"])
+def test_every_16_bit_value_survives_an_edit_by_zero(instruction_set, dtype, threshold):
     h = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     zero, one = torch.zeros(1, 1), torch.ones(1, 1)
-    found = edit(h, zero, one, None, None, None, None, 1.0, 1.0, False, 0.0)
+    found = edit(h, zero, one, None, None, None, None, 1.0, threshold, False, 0.0)
     finite = h.isfinite()
-    assert torch.equal(found[finite].view(torch.int16), h[finite].view(torch.int16))
+    exact = finite if threshold else finite & (h != 0)  # -0 plus 0 is 0
+    assert torch.equal(found[exact].view(torch.int16), h[exact].view(torch.int16))
     assert found[~finite].isnan().all()
 
 
@@ -105,6 +108,13 @@ def test_a_kernel_refuses_rows_of_another_width(backend):
     h, A = torch.ones(4, 12, device=backend.device), torch.ones(8, 2, device=backend.device)
     with pytest.raises(ValueError, match=r"wrong shape|12 features"):
         backend.run(operator, h, A, A, None, None, None, None, 1.0, 0.0, False, 0.0)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's accesses are checked")
+def test_a_read_out_of_bounds_fails_a_test():
+    h, A = torch.ones(4, 8), torch.ones(8, 2)
+    with pytest.raises(Exception, match="out of bounds"):
+        Backend("triton").run(operator, h, A, A, torch.ones(7), None, None, None, 1, 0, False, 0)
 
 
 def test_the_registered_operator_checks_its_arguments():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fastforget as ff
-from fastforget.ops import aggregate, noise, smooth
+from fastforget.ops import aggregate, noise, one_pass, smooth
 from tests.ops import strategies as some
 from tests.ops.strategies import assert_matches
 
@@ -19,6 +19,13 @@ def basis(d, k, device="cpu"):
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
+
+
+@pytest.fixture(params=["one pass", "BLAS"])
+def either_product(request, monkeypatch):
+    """On a CPU, many rows under a large head take another way."""
+    if request.param == "BLAS":
+        monkeypatch.setattr(one_pass, "_SMALL_HEAD", 0)
 
 
 def as_printed(h, U, head, z, alpha, tau, center, project, rule):
@@ -32,7 +39,7 @@ def as_printed(h, U, head, z, alpha, tau, center, project, rule):
 
 
 @given(data=st.data())
-def test_linear_head_follows_the_paper_draw_for_draw(instruction_set, data):
+def test_linear_head_follows_the_paper_draw_for_draw(instruction_set, either_product, data):
     d, classes = data.draw(st.tuples(some.widths, st.sampled_from([1, 2, 10, 37, 4000])))
     k, rows = min(d, data.draw(some.ranks)), data.draw(st.sampled_from([0, 1, 5, 48, 67]))
     h = data.draw(some.tensors([rows, d], data.draw(some.dtypes)))
@@ -156,9 +163,50 @@ def test_fused_gradients_under_a_fixed_basis(device, dtype, classes, settings, r
         assert (found - exact).norm() <= max(1e-5, 2 * torch.finfo(dtype).eps) * exact.norm()
 
 
+@given(data=st.data())
+def test_gradients_under_a_linear_head_match_float64(instruction_set, either_product, data):
+    d, classes, rank, dtype = data.draw(
+        st.tuples(some.widths, some.widths, some.ranks, some.dtypes)
+    )
+    d, classes = data.draw(
+        st.sampled_from([(d, classes), (d + 500, classes), (d, 1 + classes % 12)])
+    )
+    leading = data.draw(st.sampled_from([[], [1], [48], [2, 5], [49], [3, 37]]))
+    shapes = [[*leading, d], [classes, d], [classes], [*leading, classes]]
+    scales = [data.draw(st.sampled_from([1.0, 30.0])), d**-0.5, 1.0, 1.0]
+    *values, grad = (
+        data.draw(some.tensors(s, dtype, scale=x)) for s, x in zip(shapes, scales, strict=True)
+    )
+    needed = data.draw(st.lists(st.booleans(), min_size=3, max_size=3).filter(any))
+    settings = {
+        "U": basis(d, min(d, rank)).contiguous(),
+        "center": data.draw(st.none() | some.tensors([d])),
+        "alpha": data.draw(st.sampled_from([0.4, 1.0])),
+        "tau": scales[0] * data.draw(st.sampled_from([0, 0.9, 50])),
+        "samples": data.draw(st.sampled_from([1, 2, 5, 19])),
+        "aggregate": data.draw(st.just("probs") | some.rules),
+        "project": data.draw(st.sampled_from(["gated", "all"])),
+    }
+
+    def derivatives(dtype):
+        h, weight, bias = (
+            nn.Parameter(x.to(dtype), n) for x, n in zip(values, needed, strict=True)
+        )
+        head = nn.Linear(1, 1)
+        head.weight, head.bias = weight, bias
+        y = ff.project_smooth(h, head=head, generator=seeded(), **settings)
+        leaves = [x for x in (h, weight, bias) if x.requires_grad]
+        return y.detach(), *torch.autograd.grad(y, leaves, grad.to(dtype))
+
+    # A draw's share is an exp of its logits, whose rounding in float32 grows with their size.
+    for found, exact in zip(derivatives(dtype), derivatives(torch.float64), strict=True):
+        error = 1e-5 * scales[0] * max(scales[0], exact.abs().max().item())
+        torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps, atol=error)
+
+
 @pytest.mark.parametrize("classes", [None, 5])
-def test_gradients_that_are_batched_zero_or_under_autocast(device, classes):
-    h, U = torch.randn(4, 8, device=device, requires_grad=True), basis(8, 2, device)
+def test_gradients_that_are_batched_zero_or_under_autocast(device, either_product, classes):
+    h, U = torch.randn(50, 8, device=device, requires_grad=True), basis(8, 2, device)
     head = classes and nn.Linear(8, classes, device=device)
 
     def call(x):
@@ -174,7 +222,9 @@ def test_gradients_that_are_batched_zero_or_under_autocast(device, classes):
 
 
 @pytest.mark.parametrize("rows", [3, 60])
-def test_what_a_gradient_does_not_read_may_change_or_come_from_inference(device, rows):
+def test_what_a_gradient_does_not_read_may_change_or_come_from_inference(
+    device, either_product, rows
+):
     x, U = torch.randn(rows, 8, device=device, requires_grad=True), basis(8, 2, device)
     head, center = nn.Linear(8, 3, device=device), torch.zeros(8, device=device)
 
@@ -194,7 +244,9 @@ def test_what_a_gradient_does_not_read_may_change_or_come_from_inference(device,
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_heads_gradient_survives_features_that_are_large_along_the_basis(device, dtype):
+def test_a_heads_gradient_survives_features_that_are_large_along_the_basis(
+    device, either_product, dtype
+):
     U, head = basis(64, 2, device), nn.Linear(64, 5).to(device, dtype)
     h, grads = (torch.randn(200, 64, device=device) + 300 * U[:, 0]).to(dtype), []
     for own in (dtype, torch.float64):
@@ -203,7 +255,18 @@ def test_a_heads_gradient_survives_features_that_are_large_along_the_basis(devic
     assert (grads[0] - grads[1]).norm() < torch.finfo(dtype).eps * grads[1].norm()
 
 
-def test_gradients_do_not_depend_on_the_threads():
+@pytest.mark.parametrize(("rows", "classes"), [(40, 300), (701, 7), (701, 300)])
+def test_the_gradient_of_h_does_not_depend_on_the_threads(rows, classes):
+    h, U = torch.randn(rows, 600, requires_grad=True), basis(600, 5)
+    head, found = nn.Linear(600, classes).requires_grad_(False), []
+    for threads in (3, torch.get_num_threads()):
+        torch.set_num_threads(threads)
+        y = ff.project_smooth(h, U, head, alpha=0.5, tau=0.5, generator=seeded())
+        found += torch.autograd.grad(y[:, 0].sum(), h)
+    assert torch.equal(*found)
+
+
+def test_the_directions_gradient_does_not_depend_on_the_threads():
     h, U, head = torch.randn(700, 40, requires_grad=True), basis(40, 5), nn.Linear(40, 33)
     arguments = [
         x.detach() for x in (head(h), head(h).log_softmax(1), head(h), h @ U, (head.weight @ U).T)
