@@ -5,7 +5,6 @@ S, that of the gradients at its outputs. A change D of the layer's weights then 
 predictions by about trace(Dᵀ S D G), so the step S⁻¹ g G⁻¹ does the most for the least harm.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastforget.confuse.blocks import damped, damped_inverse, level, second_moment, split, times
 from fastforget.core.cohort import Summary, add_up
 from fastforget.core.models import logits_of
 from fastforget.core.sources import Examples
 from fastforget.core.training import trainable
 
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-_BLOCK = 576  # wider moments keep only diagonal blocks, which bounds their size and their cost
 _TEMPERATURE = 2.0  # a confident model would otherwise seem to have nothing to protect
 _POSITIONS = 8  # read from each example's feature map or token sequence
 _EXCESS = 3.0  # sampling noise alone makes one set seem to use a direction up to this much more
@@ -38,17 +37,6 @@ def protected_layers(model: nn.Module) -> dict[str, Layer]:
     if not layers:
         raise ValueError("model has no trainable nn.Linear or convolution layer to change")
     return layers
-
-
-def _blocks(rows: Tensor) -> Tensor:
-    """`[blocks, rows, size]`, the columns padded with zeros."""
-    count = math.ceil(rows.shape[1] / _BLOCK)
-    return F.pad(rows, (0, -rows.shape[1] % count)).unflatten(1, (count, -1)).transpose(0, 1)
-
-
-def _second_moment(rows: Tensor) -> Tensor:
-    blocks = _blocks(rows.float())
-    return blocks.mT @ blocks
 
 
 def _patches(layer: Layer, x: Tensor) -> Tensor:
@@ -106,7 +94,7 @@ def usage(model: nn.Module, data: Examples) -> Summary:
             grads = torch.autograd.grad((logits * probe).sum(), outputs, allow_unused=True)
             for (name, x, _), grad in zip(calls, grads, strict=True):
                 if grad is not None:
-                    G, S = map(_second_moment, _sampled(layers[name], x, grad))
+                    G, S = map(second_moment, _sampled(layers[name], x, grad))
                     total = add_up([total, {f"{name}/G": G, f"{name}/S": S}])
             calls.clear()
     finally:
@@ -119,23 +107,6 @@ def mean_usage(model: nn.Module, data: Examples) -> Summary:
     return {key: x / len(data) for key, x in usage(model, data).items()}
 
 
-def _level(moment: Tensor) -> Tensor:
-    return moment.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30)
-
-
-def _damped(moment: Tensor, level: Tensor, damping: float) -> Tensor:
-    return moment / level + damping * torch.eye(moment.shape[1], device=moment.device)
-
-
-def _damped_inverse(moment: Tensor, damping: float) -> Tensor:
-    level = _level(moment)
-    return torch.cholesky_inverse(torch.linalg.cholesky(_damped(moment, level, damping))) / level
-
-
-def _times(matrix: Tensor, blocks: Tensor) -> Tensor:
-    return (_blocks(matrix) @ blocks).transpose(0, 1).flatten(1)[:, : matrix.shape[1]]
-
-
 @torch.no_grad()
 def filtering(weight: Tensor, G: Tensor, S: Tensor, own: Tensor, budget: float) -> Tensor | None:
     """The change of a layer's weight that filters out of its inputs what only other data has.
@@ -145,24 +116,66 @@ def filtering(weight: Tensor, G: Tensor, S: Tensor, own: Tensor, budget: float) 
     predictions have moved by `budget`. Returns None if no direction stands out.
     """
     G, S, own = (moment.to(weight.device) for moment in (G, S, own))
-    level, rows = _level(G), weight.flatten(1).float()
-    root = torch.linalg.cholesky(_damped(G, level, 0.01))
-    half = torch.linalg.solve_triangular(root, _damped(own, level, 0.01), upper=False)
+    unit, rows = level(G), weight.flatten(1).float()
+    root = torch.linalg.cholesky(damped(G, unit, 0.01))
+    half = torch.linalg.solve_triangular(root, damped(own, unit, 0.01), upper=False)
     ratios, axes = torch.linalg.eigh(torch.linalg.solve_triangular(root, half.mT, upper=False))
     if ratios.max() <= _EXCESS:
         return None
     cuts = 1 - 1 / ratios.where(ratios > _EXCESS, 1)
     reads = torch.linalg.solve_triangular(root.mT, axes, upper=True)
-    writes = _blocks(rows) @ root @ axes * cuts[:, None]
+    writes = split(rows, *G.shape[:2]) @ root @ axes * cuts[:, None]
 
     outputs = writes.mT.flatten(0, 1)
-    harms = (_times(outputs, S) * outputs).sum(1) * (reads * (G @ reads)).sum(1).flatten()
+    harms = (times(outputs, S) * outputs).sum(1) * (reads * (G @ reads)).sum(1).flatten()
     order = ratios.flatten().argsort(descending=True)
     harms = harms[order].clamp(min=1e-30)
     room = budget**2 - (harms.cumsum(0) - harms)
     taken = (room / harms).clamp(0, 1).sqrt()[order.argsort()].view_as(cuts)
     change = (writes * taken[:, None] @ reads.mT).transpose(0, 1).flatten(1)
     return -change[:, : rows.shape[1]].reshape(weight.shape)
+
+
+class _Solver:
+    """S⁻¹ g G⁻¹ for one weight, on the columns that are in use.
+
+    On a small feature map most of a kernel sees only padding. G and g are zero there, and so is
+    the step.
+    """
+
+    def __init__(self, weight: Tensor, G: Tensor, S: Tensor, damping: tuple[float, float]) -> None:
+        self.G, S, self.damping = G.to(weight.device), S.to(weight.device), damping[0]
+        self.outputs = damped_inverse(S, level(S), damping[1])
+        # Steps are laid out like the weight, channels last or not, or adding them is far slower.
+        self.axis = -1 if weight.stride(1) == 1 else 1
+        self.shape = weight.movedim(1, self.axis).shape
+        used = self.G.diagonal(dim1=1, dim2=2).any(0)
+        self._use(used if used.any() else ~used)
+
+    def _use(self, used: Tensor) -> None:
+        """`used` marks the same columns in every block."""
+        index = used.nonzero()[:, 0]
+        G = self.G.index_select(1, index).index_select(2, index)
+        self.inputs = damped_inverse(G, level(self.G), self.damping)
+        places = torch.arange(self.shape[1:].numel(), device=used.device).view(1, *self.shape[1:])
+        places = places.movedim(self.axis, 1).flatten()
+        self.columns = places[used.repeat(len(self.G))[: len(places)]]
+
+    def solve(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The step's columns, and their product with the gradient."""
+        whole = grad.movedim(1, self.axis).flatten(1)
+        if len(self.columns) < whole.shape[1]:
+            reached = whole.amax(0).maximum(-whole.amin(0))
+            if reached.index_fill_(0, self.columns, 0).any():  # by data unlike the retained
+                self._use(self.G.new_ones(self.G.shape[1], dtype=torch.bool))
+        rows = whole.gather(1, self.columns.expand(len(whole), -1))
+        step = times(times(rows.float(), self.inputs).T, self.outputs).T
+        return step, (step * rows).sum()
+
+    def as_weight(self, step: Tensor) -> Tensor:
+        whole = step.new_zeros(self.shape)
+        whole.flatten(1).scatter_(1, self.columns.expand_as(step), step)
+        return whole.movedim(self.axis, 1)
 
 
 class Protection:
@@ -173,26 +186,19 @@ class Protection:
         }
         layers = dict({id(item[1].weight): item for item in layers.items()}.values())  # tied: once
         self.layers, self.weights = layers, [layer.weight for layer in layers.values()]
-        device = self.weights[0].device
         self.moments = {name: (means[f"{name}/G"], means[f"{name}/S"]) for name in layers}
-        self.inverses = [
-            [
-                _damped_inverse(means[f"{name}/{kind}"].to(device), d)
-                for kind, d in zip("GS", damping, strict=True)
-            ]
-            for name in layers
+        self.solvers = [
+            _Solver(weight, *moments, damping)
+            for weight, moments in zip(self.weights, self.moments.values(), strict=True)
         ]
 
     def direction(self, loss: Tensor) -> tuple[list[Tensor], float]:
         """The protected gradient, scaled to move retained predictions one unit, and its slope."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
-        steps = [
-            _times(_times(grad.flatten(1).float(), G).T, S).T.reshape(grad.shape)
-            for grad, (G, S) in zip(grads, self.inverses, strict=True)
-        ]
-        squared = sum((step * grad).sum() for step, grad in zip(steps, grads, strict=True))
-        slope = abs(float(squared)) ** 0.5
-        return [step / max(slope, 1e-15) for step in steps], slope
+        parts, squares = zip(*map(_Solver.solve, self.solvers, grads), strict=True)
+        slope = abs(float(sum(squares))) ** 0.5
+        steps = [step.div_(max(slope, 1e-15)) for step in parts]
+        return list(map(_Solver.as_weight, self.solvers, steps)), slope
 
     def novelty(self, steps: list[Tensor], own: Summary) -> float:
         """How many times more these steps move the layers for other data than for retained.
@@ -203,10 +209,10 @@ class Protection:
         for step, (name, (G, S)) in zip(steps, self.moments.items(), strict=True):
             rows = step.flatten(1).float()
             both = [
-                (_times(rows, moment.to(rows)) * rows).sum()
+                (times(rows, moment.to(rows)) * rows).sum()
                 for moment in (own.get(f"{name}/G", G), G)
             ]
-            moves += torch.stack(both).cpu() * _level(S).cpu()
+            moves += torch.stack(both).cpu() * level(S).cpu()
         return float(moves[0] / moves[1].clamp(min=1e-30)) ** 0.5
 
     @torch.no_grad()

@@ -6,7 +6,8 @@ from torch import nn
 
 import fastforget as ff
 from fastforget.confuse import shared
-from fastforget.confuse.protection import _patches, _second_moment, filtering
+from fastforget.confuse.blocks import second_moment
+from fastforget.confuse.protection import _patches, filtering
 from fastforget.core.edited import edits_of
 from fastforget.experiments import models, training
 from tests.conftest import noisy_blobs
@@ -192,7 +193,7 @@ def test_poison_is_found_on_narrow_models_and_in_small_sets(width, count):
 def test_a_filter_removes_what_only_other_data_has_within_its_budget(width):
     x, weight, mark = torch.randn(20_000, width), torch.randn(4, width), torch.zeros(width)
     mark[:3] = 10
-    G, own = (_second_moment(rows) / len(x) for rows in (x, x + mark))
+    G, own = (second_moment(rows) / len(x) for rows in (x, x + mark))
     S = torch.eye(4)[None]
     assert filtering(weight, G, S, G, budget=100) is None
     whole = filtering(weight, G, S, own, budget=100)
