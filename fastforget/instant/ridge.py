@@ -31,7 +31,16 @@ def _units(covariance: Tensor, width: int, rough: bool) -> _Units:
 
 
 def _block(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    return matrix.index_select(0, rows).index_select(1, columns)
+    return matrix.index_select(0, rows).gather(1, columns.expand(len(rows), -1))
+
+
+def _root(system: Tensor, ridge: float) -> Tensor:
+    """Cholesky's. Where rounding in the moments outweighs the ridge, a larger one stands in."""
+    for larger in RIDGES[RIDGES.index(ridge) :]:
+        root, failed = torch.linalg.cholesky_ex(system.diagonal_scatter(system.diagonal() + larger))
+        if not failed:
+            break
+    return root
 
 
 def solutions(covariance: Tensor, vector: Tensor, ridges: Sequence[float]) -> Tensor:
@@ -39,22 +48,11 @@ def solutions(covariance: Tensor, vector: Tensor, ridges: Sequence[float]) -> Te
     units = _units(covariance, len(vector), rough=len(ridges) > 1)
     live = covariance.diagonal().nonzero()[:, 0]
     system = units(_block(covariance, live, live))
-    diagonal, wanted = system.diagonal().clone(), vector[live, None].to(system)
+    wanted = vector[live, None].to(system)
     found = vector / vector.new_tensor(ridges)[:, None]
     for row, ridge in zip(found, ridges, strict=True):
-        # Where rounding in the moments outweighs a ridge, a larger one stands in.
-        for larger in RIDGES[RIDGES.index(ridge) :]:
-            system.diagonal().copy_(diagonal + larger)
-            root, failed = torch.linalg.cholesky_ex(system)
-            if not failed:
-                break
-        row[live] = torch.cholesky_solve(wanted, root)[:, 0].to(row)
+        row[live] = torch.cholesky_solve(wanted, _root(system, ridge))[:, 0].to(row)
     return found / units.level
-
-
-def _eigenbasis(covariance: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(covariance)
-    return values.clamp(min=0), vectors
 
 
 class _Sums(NamedTuple):
@@ -90,9 +88,10 @@ class Regression:
     def _sums(self, pairs: Moments, clean_weight: float) -> _Sums:
         last = self.live.new_tensor([pairs.width])
         clean, triggered = (torch.cat([self.live + start, last]) for start in (0, self.width))
-        cc = _block(pairs.sums, clean, clean)
-        rows = pairs.sums.index_select(0, triggered)
-        tc, tt = rows.index_select(1, clean), rows.index_select(1, triggered)
+        cc, tc, tt = (
+            _block(pairs.sums, *sides)
+            for sides in ((clean, clean), (triggered, clean), (triggered, triggered))
+        )
         yy = (cc.diagonal() - 2 * tc.diagonal() + tt.diagonal())[:-1].sum()
         return _Sums(tt.add(cc, alpha=clean_weight), tc.sub_(tt)[:, :-1], yy)
 
@@ -104,9 +103,9 @@ class Regression:
             xx, xy, _ = fitted.spreads(fitted.means)
             *tests, test_yy = unseen.spreads(fitted.means)
             units = _units(xx, self.width, rough=True)
-            values, V = _eigenbasis(units(xx))
+            values, V = torch.linalg.eigh(units(xx))
             G, test_xx, test_xy = (V.T @ units(moment) for moment in (xy, *tests))
-            gains = 1 / (values + values.new_tensor(RIDGES)[:, None])
+            gains = 1 / (values.clamp(min=0) + values.new_tensor(RIDGES)[:, None])
             quadratic = (gains @ ((test_xx @ V) * (G @ G.T)) * gains).sum(1)
             change = quadratic - 2 * gains @ (G * test_xy).sum(1)
             errors += (test_yy + units.level * change.to(errors)) * unseen.xx[-1, -1]
@@ -117,12 +116,12 @@ class Regression:
         xx, xy, _ = self.total.spreads(self.total.means)
         ridge = RIDGES[int(self.unseen_errors().argmin())]
         units = _units(xx, self.width, rough=ridge >= _FIRM)
-        values, V = _eigenbasis(units(xx))
-        M = V.T @ units(xy) / (values[:, None] + ridge)
+        xx = units(xx)
+        M = torch.cholesky_inverse(_root(xx, ridge)) @ units(xy)
         # Reduced-rank regression: keep the directions along which the map moves features most.
-        energy, B = torch.linalg.eigh(M.T * values @ M)
+        energy, B = torch.linalg.eigh(M.T @ xx @ M)
         B = B[:, -max(1, min(most_rank, int((energy.cumsum(0) > 1e-3 * energy.sum()).sum()))) :]
-        A, B, center, shift = map(self._widened, (V @ (M @ B), B, *self.total.means))
+        A, B, center, shift = map(self._widened, (M @ B, B, *self.total.means))
         return A, B, center, shift
 
     def _widened(self, rows: Tensor) -> Tensor:
