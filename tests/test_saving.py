@@ -1,4 +1,5 @@
 import copy
+import hashlib
 import io
 import json
 import shutil
@@ -13,6 +14,7 @@ import torch
 import fastforget as ff
 from fastforget import storage
 from fastforget.core.edited import edits_of
+from fastforget.core.weights import digest
 from fastforget.experiments import models, training
 from tests.measures import scores, snapshot
 
@@ -205,3 +207,11 @@ def test_onnx_runs_in_onnxruntime(stacked, tmp_path):
         None, {"x": x.contiguous().numpy()}
     )
     torch.testing.assert_close(torch.from_numpy(found), model(x), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 2**18), (67, 256, 3, 3)])
+def test_a_digest_is_that_of_the_whole_tensor_in_any_layout(shape):
+    tensor = torch.randn(shape)
+    whole = hashlib.sha256(f"torch.float32{list(shape)}".encode() + tensor.numpy().tobytes())
+    turned = tensor.to(memory_format=torch.channels_last) if len(shape) == 4 else tensor
+    assert digest(tensor) == digest(turned) == whole.hexdigest()[:32]

@@ -63,10 +63,10 @@ class Batch:
         """A 32-bit hash of each example: copies get the same one, in any batch on any machine."""
         first = tensors_of(self.inputs)[0].detach()
         if (real := self.padding_mask) is not None and real.shape == first.shape:
-            rows = [tokens[kept] for tokens, kept in zip(first.cpu(), real.cpu(), strict=True)]
+            rows = [x[kept].numpy() for x, kept in zip(first.cpu(), real.cpu(), strict=True)]
         else:
-            rows = list(_shortened(first.reshape(len(self), -1).contiguous()).cpu())
-        return torch.tensor([zlib.crc32(row.numpy().data) for row in rows], dtype=torch.int64)
+            rows = list(_shortened(first.reshape(len(self), -1).contiguous()).cpu().numpy())
+        return torch.tensor([zlib.crc32(row.data) for row in rows], dtype=torch.int64)
 
 
 def _shortened(rows: Tensor) -> Tensor:

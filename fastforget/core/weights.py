@@ -18,7 +18,9 @@ def plain_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def digest(tensor: Tensor) -> str:
     hasher = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    hasher.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    # In parts, so that reordering channels-last weights happens in the cache.
+    for part in torch.atleast_1d(tensor.detach().cpu()).chunk(1 + tensor.nbytes // 2**19):
+        hasher.update(part.contiguous().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:32]
 
 
