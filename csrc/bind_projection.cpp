@@ -41,7 +41,8 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   job.shift = Argument::optional(shift, "shift").vector(width);
   job.gate = Argument::optional(gate, "gate").vector(width);
   job.steering = read_steering(seed, gain, threshold, edit_all, noise);
-  job.flags = reinterpret_cast<uint8_t*>(scratch(flags, "flags", job.h.rows, Type::u8));
+  job.flags =
+      reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
   job.replay = replay && job.flags;
   fill_output(kernels().edit, job);
 }
@@ -68,46 +69,48 @@ void smooth_logits(py::handle out, py::handle logits, py::handle coordinates, py
   fill_output(kernels().smooth_logits, job);
 }
 
-// `both` holds the logits' gradient, and below it the directions' if that is wanted.
-void split_gradients(SmoothBackward& job, const View& both, int64_t rank, bool of_directions) {
+// `of_products` holds the logits' gradient, and below it the directions' if it has room for that.
+void split_gradients(SmoothBackward& job, const Argument& of_products, int64_t rank) {
   const int64_t rows = job.grad.rows;
-  if (both.dims > 1 || !rows || both.rows != rows + of_directions * rank)
-    throw py::value_error("out has the wrong shape");
-  job.out = rows_of(both, 0, rows);
-  if (of_directions) job.of_directions = rows_of(both, rows, rank);
+  const View all = of_products.matrix(kAny, job.grad.width);
+  of_products.require(rows && (all.rows == rows || all.rows == rows + rank), "has the wrong shape");
+  job.out = rows_of(all, 0, rows);
+  if (all.rows > rows) job.of_directions = rows_of(all, rows, rank);
 }
 
 void smooth_backward(py::handle out, py::handle grad, py::handle pooled, py::handle logits,
                      py::handle coordinates, py::handle directions, py::handle seed, float gain,
                      float threshold, bool edit_all, float noise, int64_t samples,
-                     std::string_view aggregate, bool of_directions) {
+                     std::string_view aggregate, bool /* of_directions, as `out` shows */) {
   SmoothBackward job;
   read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
   job.out = job.grad = Argument(grad, "grad").rows(kAny, kAny);
   job.pooled = Argument(pooled, "pooled").rows(job.grad.rows, job.grad.width);
   read_products(job, logits, coordinates, directions);
-  split_gradients(job, Argument(out, "out").rows(kAny, job.grad.width), job.directions.rows,
-                  of_directions);
+  split_gradients(job, Argument(out, "out"), job.directions.rows);
   fill_output(kernels().smooth_backward, job);
 }
 
-int64_t kept_floats(int64_t rows, int64_t classes, int64_t rank) {
-  return rows * (2 * classes + rank) + rank * classes;
+int64_t kept_floats(int64_t rows, int64_t classes, int64_t rank, float noise) {
+  return rows * (classes + rank) + (noise != 0 ? (rows + rank) * classes : 0);
 }
 
-int64_t kept_size(py::handle h, py::handle weight, py::handle basis) {
+int64_t kept_size(py::handle h, py::handle weight, py::handle basis, float noise) {
   return kept_floats(Argument(h, "h").rows(kAny, kAny).rows,
                      Argument(weight, "head.weight").matrix(kAny, kAny).rows,
-                     Argument(basis, "U").columns(kAny, kAny).rows);
+                     Argument(basis, "U").columns(kAny, kAny).rows, noise);
 }
 
-Kept read_kept(py::handle kept, int64_t rows, int64_t classes, int64_t rank) {
-  char* memory = Argument(kept, "kept").dense(kept_floats(rows, classes, rank), Type::f32);
+Kept read_kept(py::handle kept, int64_t rows, int64_t classes, int64_t rank, float noise) {
+  char* memory = Argument(kept, "kept").dense(kept_floats(rows, classes, rank, noise), Type::f32);
   float* next = reinterpret_cast<float*>(memory);
   const auto take = [&](int64_t count, int64_t width) {
     return view_of(std::exchange(next, next + count * width), count, width, width);
   };
-  return {take(rows, classes), take(rows, classes), take(rows, rank), take(rank, classes)};
+  if (noise == 0)
+    return {take(rows, classes), take(rows, rank), View(),
+            view_of(nullptr, rank, classes, classes)};
+  return {take(rows, classes), take(rows, rank), take(rows, classes), take(rank, classes)};
 }
 
 void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle center,
@@ -123,30 +126,30 @@ void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle cent
   job.weight = Argument(weight, "head.weight").matrix(job.out.width, job.h.width);
   job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
   if (!kept.is_none()) {
-    job.kept = read_kept(kept, job.out.rows, job.out.width, job.basis.rows);
-    prefer_huge_pages(job.kept.pooled);
+    job.kept = read_kept(kept, job.out.rows, job.out.width, job.basis.rows, noise);
+    prefer_huge_pages(job.kept.pooled), prefer_huge_pages(job.kept.logits);
   }
   fill_output(kernels().smooth_head, job);
 }
 
-// `out` receives the gradient of h, and `both` what smooth_backward gives. Either may be None.
-void smooth_head_backward(py::handle out, py::handle both, py::handle grad, py::handle kept,
+// Either of the first two may be None.
+void smooth_head_backward(py::handle of_h, py::handle of_products, py::handle grad, py::handle kept,
                           py::handle weight, py::handle basis, py::handle seed, float gain,
                           float threshold, bool edit_all, float noise, int64_t samples,
-                          std::string_view aggregate, bool of_directions) {
+                          std::string_view aggregate) {
   SmoothHeadBackward job;
   read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
   job.grad = Argument(grad, "grad").rows(kAny, kAny);
   const int64_t rows = job.grad.rows, classes = job.grad.width;
   job.weight = Argument(weight, "head.weight").matrix(classes, kAny);
   job.basis = Argument(basis, "U").columns(kAny, job.weight.width);
-  job.of_h = Argument::optional(out, "out").rows(rows, job.weight.width);
-  const Kept found = read_kept(kept, rows, classes, job.basis.rows);
+  job.of_h = Argument::optional(of_h, "of_h").rows(rows, job.weight.width);
+  const Kept found = read_kept(kept, rows, classes, job.basis.rows, noise);
   job.pooled = found.pooled, job.logits = found.logits;
   job.coordinates = found.coordinates, job.directions = found.directions;
   job.out = view_of(nullptr, rows, classes, classes);
-  if (!both.is_none())
-    split_gradients(job, Argument(both, "both").rows(kAny, classes), job.basis.rows, of_directions);
+  if (!of_products.is_none())
+    split_gradients(job, Argument(of_products, "of_products"), job.basis.rows);
   prefer_huge_pages(job.of_h);
   fill_output(kernels().smooth_head_backward, job);
 }

@@ -129,10 +129,4 @@ uint64_t Argument::seed() const {
   return *reinterpret_cast<const uint64_t*>(data_);
 }
 
-char* scratch(py::handle object, const char* name, int64_t count, Type type) {
-  if (PyByteArray_Check(object.ptr()) && PyByteArray_Size(object.ptr()) == count * size_of(type))
-    return PyByteArray_AsString(object.ptr());
-  return Argument::optional(object, name).dense(count, type);
-}
-
 }  // namespace ff

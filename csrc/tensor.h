@@ -60,7 +60,4 @@ class Argument {
   int64_t count_ = 1;
 };
 
-// Memory for `count` elements: a dense tensor, None, or a bytearray, which is cheaper to make.
-char* scratch(py::handle object, const char* name, int64_t count, Type type);
-
 }  // namespace ff

@@ -48,11 +48,11 @@ class Editor {
     int64_t rows[kTile];
     bool noisy[kTile];
     int edited = 0;
+    int done = 0;  // the rows before this one are copied or listed
     for (int i = 0; i < count; ++i) {
-      const int start = i;
-      while (i < count && !gated[i] && !job_.steering.edit_all) ++i;
-      if (i > start) copy_rows(job_.h, job_.out, first + start, i - start, tile_.spare(start));
-      if (i == count) break;
+      if (!gated[i] && !job_.steering.edit_all) continue;
+      copy_rows(job_.h, job_.out, first + done, i - done, tile_.spare(done));
+      done = i + 1;
       if (job_.replay) tile_.read_one(first, i);
       float* place = reinterpret_cast<float*>(row_address(job_.out, first + i));
       raw[edited] = tile_.raw[i], centered[edited] = tile_.centered[i];
@@ -60,6 +60,7 @@ class Editor {
       rows[edited] = first + i, noisy[edited++] = gated[i];
     }
 
+    if (done < count) copy_rows(job_.h, job_.out, first + done, count - done, tile_.spare(done));
     if (!edited) return;
     find_coordinates(centered, edited);
     const float gain = job_.steering.gain;

@@ -1,5 +1,4 @@
 // Smoothing with the head's own product made here, for few rows or a small head.
-// Many rows under a large head are a large matrix product, which BLAS does better.
 #pragma once
 
 #include "cpu/smooth.h"
@@ -35,19 +34,25 @@ inline bool find_coordinates(const Tile& tile, int count, const Matrix& basis,
   const bool lazy = basis.rows > 2 && steering.threshold > 0 && !steering.edit_all;
   dots(tile.centered, count, basis, lazy ? 1 : basis.rows, clear(coordinates, count * stride),
        stride);
-  bool moved = false;
-  for (int i = 0, run; i < count; i += run + 1) {
-    for (run = 0; i + run < count && is_moved(coordinates[(i + run) * stride], steering);) ++run;
-    if (lazy)
-      dots(tile.centered + i, run, basis, run ? basis.rows : 0, coordinates + i * stride, stride);
-    moved |= run > 0;
+  const float* moved[kFewRows];
+  int places[kFewRows], moving = 0;
+  for (int i = 0; i < count; ++i)
+    if (is_moved(coordinates[i * stride], steering))
+      moved[moving] = tile.centered[i], places[moving++] = i;
+  if (lazy && moving) {
+    const Buffer<> found(moving, basis.rows);
+    dots(moved, moving, basis, basis.rows, found, basis.rows);
+    for (int i = 0; i < moving; ++i)
+      memcpy(coordinates + places[i] * stride, found + i * basis.rows, basis.rows * sizeof(float));
   }
-  return moved;
+  return moving;
 }
 
-inline void keep_directions(const Matrix& directions, const SmoothHead& job) {
-  for (int64_t j = 0; job.kept.pooled.data && j < directions.rows; ++j)
-    write_row(job.kept.directions, j, directions[j]);
+// If no row is moved they were not made, and are kept as 0.
+inline void keep_directions(const Matrix& directions, const View& kept) {
+  if (!kept.data) return;
+  if (!directions.rows) clear(reinterpret_cast<float*>(kept.data), kept.rows * kept.width);
+  for (int64_t j = 0; j < directions.rows; ++j) write_row(kept, j, directions[j]);
 }
 
 inline void add_bias(float* logits, int64_t rows, const Matrix& bias) {
@@ -80,9 +85,9 @@ inline void smooth_few_rows(const SmoothHead& job) {
   through_head(x, rows + rank, job.weight, logits);
   add_bias(logits, rows, bias);
   const Matrix directions(view_of(logits + rows * width, rank, width, width));
-  keep_directions(directions, job);
+  keep_directions(directions, job.kept.directions);
   in_parallel(rows, cost_of_draws(job, rank), [&](int64_t begin, int64_t end) {
-    Smoother(job, directions, basis.rows)
+    Smoother(job, directions, basis.rows, job.kept)
         .smooth_rows(begin, end - begin, logits + begin * width, coordinates + begin * along);
   });
 }
@@ -97,12 +102,12 @@ inline void smooth_many_rows(const SmoothHead& job) {
   for (int64_t j = 0; j < rank; ++j) x[j] = basis[j];
   through_head(x, rank, weight.view(), products);
   const Matrix directions(view_of(products, rank, width, width));
-  keep_directions(directions, job);
+  keep_directions(directions, job.kept.directions);
 
   const int64_t size = rows_under(weight);
   const double cost = cost_of_draws(job, rank) + basis.width * (2.0 + rank + classes);
   in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
-    Smoother smoother(job, directions, rank);
+    Smoother smoother(job, directions, rank, job.kept);
     Tile tile(job.h, center, size);
     const Buffer<> logits(size, width), coordinates(size, padded(rank));
     for (; begin < end; begin += size) {

@@ -77,7 +77,10 @@ class Returner {
 inline void return_few_rows(SmoothHeadBackward job) {
   const int64_t rows = job.out.rows, classes = job.out.width;
   const Buffer<> own(job.out.data ? 0 : rows, padded(classes));
-  if (own) job.out = view_of(own, rows, classes, padded(classes)), smooth_backward(job);
+  if (!job.out.data) {
+    job.out = view_of(own, rows, classes, padded(classes));
+    smooth_backward(job);
+  }
   bool moved = false;
   for (int64_t row = 0; row < rows; ++row) moved |= was_moved(job, row);
   const Matrix basis(moved ? job.basis : View());
@@ -99,8 +102,10 @@ inline void return_many_rows(const SmoothHeadBackward& job) {
       const int64_t count = smaller(size, end - begin);
       for (int64_t i = 0; i < count; ++i) {
         float* own = of_logits + i * stride;
-        job.out.data ? read_row(job.out, begin + i, own)
-                     : spreader.spread_row(begin + i, own, nullptr);
+        if (job.out.data)
+          read_row(job.out, begin + i, own);
+        else
+          spreader.spread_row(begin + i, own, nullptr);
       }
       returner.return_rows(begin, Matrix(view_of(of_logits, count, directions.width, stride)));
     }

@@ -26,9 +26,9 @@ struct Edit {
 
 enum class Pooling : int32_t { probs, lse, logits };
 
-// What the gradient of smoothing reads. Only rows that get noise need the logits and directions.
+// What the gradient of smoothing reads. Without noise, the last two have no data.
 struct Kept {
-  View pooled, logits, coordinates, directions;
+  View pooled, coordinates, logits, directions;
 };
 
 struct Smooth {
@@ -36,7 +36,6 @@ struct Smooth {
   Steering steering;
   int64_t samples;
   Pooling pooling;
-  Kept kept;  // optional
 };
 
 struct SmoothLogits : Smooth {
@@ -53,6 +52,7 @@ constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any
 
 struct SmoothHead : Smooth {
   View h, basis, center, weight, bias;  // basis is k rows of d
+  Kept kept;                            // optional
 };
 
 // Here `out` may have a shape and no data.

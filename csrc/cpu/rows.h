@@ -81,6 +81,8 @@ inline void write_joined(const View& view, int64_t first, int64_t count, const f
   for (int64_t row = 0; row < count; ++row) write_row(view, first + row, from + row * view.width);
 }
 
+constexpr int64_t kTurnSlack = 3;  // columns that `turn` may read and write past the last
+
 // Turns joined rows into columns that lie `stride` apart. Both counts are rounded up to 4.
 FF_INLINE void turn(const float* from, int64_t rows, int64_t width, float* to, int64_t stride) {
   for (int64_t column = 0; column < width; column += 4)
@@ -120,6 +122,7 @@ FF_INLINE const float* ready_row(const View& view, int64_t row, float* spare) {
 // `spare` has room for a row.
 FF_INLINE void copy_rows(const View& from, const View& to, int64_t first, int64_t count,
                          float* spare) {
+  if (!count) return;
   const bool alike =
       from.type == to.type && from.step == size_of(from.type) && to.step == from.step;
   const int64_t run = alike && is_dense(from) && is_dense(to) ? count : 1;
@@ -143,7 +146,7 @@ class Matrix {
       : rows(view.rows),
         width(padded(view.width)),
         borrowed_(!view.data || (is_ready(view) && view.dims <= 1 && !reused)),
-        copy_(borrowed_ ? 0 : rows + 3, spaced(view.width)) {
+        copy_(borrowed_ ? 0 : rows + kTurnSlack, spaced(view.width)) {
     if (borrowed_) {
       data_ = reinterpret_cast<float*>(view.data);
       stride = view.dims ? view.leading[0].stride / 4 : 0;
@@ -170,7 +173,7 @@ class Matrix {
     for (int64_t first = 0; first < width; first += kSpan) {
       const int64_t count = smaller(kSpan, source.rows - first);
       read_joined(source, first, count, joined);
-      clear(joined + count * rows, (padded(count) - count) * rows + 3);
+      clear(joined + count * rows, (padded(count) - count) * rows + kTurnSlack);
       turn(joined, padded(count), rows, copy_ + first, stride);
     }
   }

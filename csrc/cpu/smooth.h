@@ -7,11 +7,16 @@
 namespace ff {
 namespace {
 
+FF_INLINE void keep(const View& optional, int64_t row, const float* values) {
+  if (optional.data) write_row(optional, row, values);
+}
+
 // One thread's state.
 class Smoother {
  public:
-  Smoother(const Smooth& job, const Matrix& directions, int64_t rank)
+  Smoother(const Smooth& job, const Matrix& directions, int64_t rank, const Kept& kept)
       : job_(job),
+        kept_(kept),
         width_(padded(job.out.width)),
         along_(padded(rank)),
         draws_(job, directions),
@@ -29,16 +34,14 @@ class Smoother {
 
  private:
   void smooth_tile(int64_t first, int count, float* logits, float* coordinates) {
+    static_assert(kTile <= kMostSoftmaxes);
     float* quiet[kTile];
     int64_t quiet_rows[kTile];
     int waiting = 0;
     for (int i = 0; i < count; ++i) {
       float *own = logits + i * width_, *position = coordinates + i * along_;
       const bool noisy = is_noisy(*position, job_.steering);
-      if (job_.kept.pooled.data) {
-        write_row(job_.kept.coordinates, first + i, position);
-        if (noisy) write_row(job_.kept.logits, first + i, own);
-      }
+      keep(kept_.coordinates, first + i, position), keep(kept_.logits, first + i, own);
       if (is_moved(*position, job_.steering)) draws_.start_row(first + i, own, position);
       if (noisy) {
         finish(first + i, pool_draws());
@@ -67,10 +70,11 @@ class Smoother {
 
   FF_INLINE void finish(int64_t row, const float* pooled) const {
     write_row(job_.out, row, pooled);
-    if (job_.kept.pooled.data) write_row(job_.kept.pooled, row, pooled);
+    keep(kept_.pooled, row, pooled);
   }
 
   const Smooth& job_;
+  const Kept& kept_;
   const int64_t width_, along_;
   Draws draws_;
   Pool pool_;
@@ -80,7 +84,8 @@ void smooth_logits(const SmoothLogits& job) {
   const Matrix directions(job.directions, job.out.rows > 2 * kTile);
   const int64_t tile = Smoother::rows_at_once(job), along = padded(directions.rows);
   in_parallel(job.out.rows, cost_of_draws(job, directions.rows), [&](int64_t begin, int64_t end) {
-    Smoother smoother(job, directions, directions.rows);
+    const Kept nothing{};
+    Smoother smoother(job, directions, directions.rows, nothing);
     const Buffer<> logits(tile, directions.width), coordinates(tile, along);
     for (; begin < end; begin += tile) {
       const int64_t count = smaller(tile, end - begin);

@@ -57,7 +57,8 @@ class Spreader {
     if (job_.pooling == Pooling::logits) return void(memcpy(total_, grad_, width_ * sizeof(float)));
     Floats sum{};
     each_vector([&](int64_t i) {
-      const Floats own = load(pooled_ + i) == -kInfinity ? Floats{} : load(grad_ + i);
+      const Floats level = load(pooled_ + i), nan_if_any = level - level;
+      const Floats own = level == -kInfinity ? Floats{} : load(grad_ + i) + nan_if_any;
       store(total_ + i, own), sum += own;
     });
     if (job_.pooling == Pooling::lse) return;

@@ -43,9 +43,13 @@ FF_INLINE Floats exponentiate_all(const float* x, int64_t vectors, Floats offset
   return sum;
 }
 
-// Of up to 16 rows, which take each step together: for a narrow row, each is mostly a wait.
+constexpr int kMostSoftmaxes = 16;
+static_assert(kMostSoftmaxes % kLanes == 0);
+
+// Of up to kMostSoftmaxes rows, which take each step together: for a narrow row, each is mostly a
+// wait.
 inline void log_softmax(float* const* rows, int count, int64_t width) {
-  float peaks[16], sums[16] = {};
+  float peaks[kMostSoftmaxes], sums[kMostSoftmaxes] = {};
   for (int r = 0; r < count; ++r) peaks[r] = peak_of(rows[r], width);
   for (int r = 0; r < count; ++r)
     sums[r] = reduce(exponentiate_all(rows[r], width / kLanes, splat(peaks[r])), kAdd);

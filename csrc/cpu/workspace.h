@@ -10,7 +10,7 @@ namespace {
 #ifdef __SANITIZE_ADDRESS__
 constexpr int64_t kOnTheStack = 1;  // the sanitizer knows the exact size only of what is allocated
 #else
-constexpr int64_t kOnTheStack = 2048;  // bytes; allocating takes a good part of a small call
+constexpr int64_t kOnTheStack = 1024;  // bytes; allocating takes a good part of a small call
 #endif
 
 template <class T = float>

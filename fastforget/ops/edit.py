@@ -52,7 +52,7 @@ def reference(
     weights = gain * coordinates
     if noise and seed is not None:
         z = normals(seed, range(1), h.numel() // h.shape[-1], A.shape[1], dtype)
-        weights = weights + noise * gated * z.reshape(weights.shape)
+        weights = weights + noise * z.reshape(weights.shape) * gated
     edited = rows + weights @ B.to(dtype).T
     if shift is not None:
         edited = edited + shift.to(dtype)
@@ -98,7 +98,7 @@ operator = Operator(
 
 
 def replay(
-    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | bytearray | None
+    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | None
 ) -> Tensor:
     """The gradient of h, which is the edit with A and B swapped, of the rows that were edited.
 
@@ -112,34 +112,37 @@ def replay(
         found = reference(*swapped)
     if flags is None:
         return found
-    gated = torch.asarray(flags, dtype=torch.uint8, device=grad.device)
-    return torch.where(gated.reshape(*grad.shape[:-1], 1).bool(), found, grad)
+    return torch.where(flags.reshape(*grad.shape[:-1], 1).bool(), found, grad)
 
 
 class EditFunction(torch.autograd.Function):
     """For a gradient of h alone, which needs only the flags to be kept."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, rest: tuple[Any, ...]) -> Tensor:
-        A, B, _, _, gate, _, ctx.gain, threshold, edit_all, _ = rest
-        flags: Tensor | bytearray | None = None
-        if not edit_all and (gate is not None or threshold > 0) and (size := h.numel()):
-            rows = size // h.shape[-1]  # a tensor would cost a small call a sixth of its time
-            flags = bytearray(rows) if h.is_cpu else h.new_empty(rows, dtype=torch.uint8)
-        ctx.save_for_backward(A, B)
-        ctx.flags = flags
-        return operator.launch(torch.empty_like(h), h, *rest, flags, False)
+    def forward(ctx: Any, h: Tensor, constants: tuple[Any, ...]) -> Tensor:
+        """`constants` are the other arguments of `reference`."""
+        A, B, _center, _shift, gate, _seed, gain, threshold, edit_all, _noise = constants
+        ctx.gain, flags = gain, None
+        if not edit_all and (gate is not None or threshold > 0):
+            flags = torch.empty(h.numel() // h.shape[-1], dtype=torch.uint8, device=h.device)
+        ctx.save_for_backward(A, B, flags)
+        return operator.launch(torch.empty_like(h), h, *constants, flags, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        A, B = ctx.saved_tensors
-        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, ctx.flags), None
+        A, B, flags = ctx.saved_tensors
+        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, flags), None
 
 
-def edit(h: Tensor, *rest: Any, out: Tensor | None = None) -> Tensor:
+def edit(h: Tensor, *constants: Any, out: Tensor | None = None) -> Tensor:
     """Takes the checked arguments of `reference`."""
-    if out is None and has_kernel(h, rest[0]) and is_unobserved(h, *rest[:6], differentiable=1):
+    tensors = constants[: operator.tensor_count - 1]
+    if (
+        out is None
+        and has_kernel(h, tensors[0])
+        and is_unobserved(h, *tensors, allow_grad_of_first=1)
+    ):
         if needs_grad(h):
-            return EditFunction.apply(h, rest)
-        return operator.launch(torch.empty_like(h), h, *rest)
-    return operator(h, *rest, out=out)
+            return EditFunction.apply(h, constants)
+        return operator.launch(torch.empty_like(h), h, *constants)
+    return operator(h, *constants, out=out)

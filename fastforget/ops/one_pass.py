@@ -4,26 +4,28 @@ At common sizes Python is most of the time, so this does the least of it: the ex
 arguments, and all that a gradient needs is kept in one tensor.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from fastforget.ops.linear_head import Rest, by_reference, head_gradients, remember
+from fastforget.ops.linear_head import Constants, by_reference, head_gradients, remember
 from fastforget.ops.native import CPU, native
 from fastforget.ops.operator import is_unobserved, needs_grad
 
-_SMALL_HEAD = 2**20  # weights that stay in cache
+_SMALL_HEAD = 2**20  # weights; past that, many rows are a large product, which BLAS does better
 
 
 def suits_one_pass(h: Tensor, weight: Tensor) -> bool:
-    """Many rows under a large head are a large matrix product, which BLAS does better."""
     size = h.numel()
     return size > 0 and (weight.numel() <= _SMALL_HEAD or size <= native.FEW_ROWS * h.shape[-1])
 
 
-def _smooth(h: Tensor, weight: Tensor, bias: Tensor | None, rest: Rest, kept: Any) -> Tensor:
-    U, center, seed, plan = rest
+def _smooth(
+    h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants, kept: Tensor | None
+) -> Tensor:
+    U, center, seed, plan = constants
     out = torch.empty(*h.shape[:-1], weight.shape[0], dtype=h.dtype, device=CPU)
     native.smooth_head(out, h, U, center, weight, bias, seed, *plan, kept)
     return out
@@ -31,31 +33,34 @@ def _smooth(h: Tensor, weight: Tensor, bias: Tensor | None, rest: Rest, kept: An
 
 class _OnePass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, rest: Rest) -> Tensor:
-        U = rest[0]
-        kept = torch.empty(native.kept_size(h, weight, U), dtype=torch.float32, device=CPU)
-        ctx.save_for_backward(remember(ctx, h, weight, bias, rest), weight, U, kept)
-        return _smooth(h, weight, bias, rest, kept)
+    def forward(
+        ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants
+    ) -> Tensor:
+        U, _, seed, plan = constants
+        size = native.kept_size(h, weight, U, plan.noise)
+        kept = torch.empty(size, dtype=torch.float32, device=CPU)
+        ctx.save_for_backward(remember(ctx, h, weight, bias, constants), weight, U, seed, kept)
+        return _smooth(h, weight, bias, constants, kept)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        h, weight, U, kept = ctx.saved_tensors
+        h, weight, U, seed, kept = ctx.saved_tensors
         if is_grad_enabled() or not is_unobserved(grad):
-            return by_reference(ctx, grad)
+            return by_reference(ctx, grad, seed)
         for_h, for_weight, for_bias, _ = ctx.needs_input_grad
-        (original, _, _, _, _), seed, plan, _ = ctx.call
-        of_h = torch.empty_like(original) if for_h else None
-        if not (for_weight or for_bias):
-            native.smooth_head_backward(of_h, None, grad, kept, weight, U, seed, *plan, False)
+        (*leading, classes), (d, rank) = grad.shape, U.shape
+        of_h = torch.empty(*leading, d, dtype=grad.dtype, device=CPU) if for_h else None
+        of_products = None
+        if for_weight or for_bias:
+            of_products = kept.new_empty(math.prod(leading) + (rank if for_weight else 0), classes)
+        native.smooth_head_backward(of_h, of_products, grad, kept, weight, U, seed, *ctx.plan)
+        if of_products is None:
             return of_h, None, None, None
-        classes = weight.shape[0]
-        both = kept.new_empty(grad.numel() // classes + U.shape[1] * for_weight, classes)
-        native.smooth_head_backward(of_h, both, grad, kept, weight, U, seed, *plan, for_weight)
-        return of_h, *head_gradients(ctx, both, h, U), None
+        return of_h, *head_gradients(ctx, of_products, h, U), None
 
 
-def in_one_pass(h: Tensor, weight: Tensor, bias: Tensor | None, rest: Rest) -> Tensor:
+def in_one_pass(h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants) -> Tensor:
     """For CPU tensors that nothing observes but autograd of the first three."""
     if needs_grad(h, weight, bias):
-        return _OnePass.apply(h, weight, bias, rest)
-    return _smooth(h, weight, bias, rest, None)
+        return _OnePass.apply(h, weight, bias, constants)
+    return _smooth(h, weight, bias, constants, None)

@@ -53,20 +53,18 @@ def _is_transformed() -> bool:
     return _under_functorch() or forward_ad._current_level >= 0 or _jit_trace() is not None
 
 
-def is_unobserved(*tensors: Tensor | None, differentiable: int = 0) -> bool:
+def is_unobserved(*tensors: Tensor | None, allow_grad_of_first: int = 0) -> bool:
     """True when nothing records, traces or intercepts a call on these tensors.
 
     The call may then skip torch's dispatcher, which costs more than a small kernel does.
-    Autograd alone may record the first `differentiable` of them.
     """
     if is_compiling() or _dispatch_modes() or _is_transformed():
         return False
-    recording = is_grad_enabled()
-    for tensor in tensors:
-        differentiable -= 1
+    first_constant = allow_grad_of_first if is_grad_enabled() else len(tensors)
+    for place, tensor in enumerate(tensors):
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
-            or (recording and differentiable < 0 and tensor.requires_grad)
+            or (place >= first_constant and tensor.requires_grad)
             or tensor.is_neg()
             or tensor._is_zerotensor()  # autograd makes these two kinds, which have no memory
             or _is_batched(tensor)

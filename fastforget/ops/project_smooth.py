@@ -19,7 +19,7 @@ from fastforget.ops.checks import (
     check_writable,
 )
 from fastforget.ops.edit import EditFunction, check_basis, edit, is_gated
-from fastforget.ops.linear_head import Head, as_linear, through_linear
+from fastforget.ops.linear_head import Constants, Head, as_linear, through_linear
 from fastforget.ops.native import native
 from fastforget.ops.noise import draw_seed
 from fastforget.ops.one_pass import in_one_pass, suits_one_pass
@@ -78,7 +78,7 @@ def project_smooth(
                 if result is not None:
                     return result
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
-        pass  # The extension refuses bad arguments; the checks below say what is wrong.
+        pass  # The way below fails too, and its checks say what is wrong.
 
     check_basis("U", U, h)
     if center is not None:
@@ -93,7 +93,7 @@ def project_smooth(
             return edit(h, U, U, center, None, None, *steering, out=out)
         result = edit(h, U, U, center, None, None, *steering)
     elif linear is not None:
-        result = through_linear(h, linear, (U, center, seed, plan))
+        result = through_linear(h, linear, Constants(U, center, seed, plan))
     else:
         result = _through_callable(h, U, center, head, steering, plan.samples, aggregate)
     if out is None:
@@ -141,21 +141,22 @@ def _in_one_native_call(
         return None
     gain, threshold, edit_all, noise, _, _ = plan
     if head is None:
-        if not is_unobserved(h, U, center, differentiable=1):
+        if not is_unobserved(h, U, center, allow_grad_of_first=1):
             return None
         seed = draw_seed(generator, h.device) if noise else None
-        rest = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
+        constants = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
         if h.requires_grad and torch.is_grad_enabled():
-            return EditFunction.apply(h, rest)
-        native.edit(out := torch.empty_like(h), h, *rest, None, False)
+            return EditFunction.apply(h, constants)
+        native.edit(out := torch.empty_like(h), h, *constants, None, False)
         return out
     weight, bias = head.weight, head.bias
     if not (
-        suits_one_pass(h, weight) and is_unobserved(h, weight, bias, U, center, differentiable=3)
+        suits_one_pass(h, weight)
+        and is_unobserved(h, weight, bias, U, center, allow_grad_of_first=3)
     ):
         return None
     seed = draw_seed(generator, h.device) if noise else None
-    return in_one_pass(h, weight, bias, (U, center, seed, plan))
+    return in_one_pass(h, weight, bias, Constants(U, center, seed, plan))
 
 
 def _check_out(out: Tensor, like: Tensor) -> None:

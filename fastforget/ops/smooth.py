@@ -57,7 +57,7 @@ def reference(
         weights = torch.where(gated, weights, 0)
     if noise and seed is not None:
         z = normals(seed, range(samples), coordinates.shape[0], coordinates.shape[1], dtype)
-        weights = weights + noise * gated * z
+        weights = weights + noise * z * gated
     return aggregate.reference(logits + weights @ directions.to(dtype), rule).to(logits.dtype)
 
 

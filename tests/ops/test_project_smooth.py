@@ -1,11 +1,13 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastforget as ff
 from fastforget.ops import aggregate, noise, one_pass, smooth
@@ -88,6 +90,16 @@ def test_other_heads_are_called_once_and_agree_with_the_fused_one(device, rule, 
     )
     gated = int(((h @ U[:, 0]).abs() >= tau).sum())
     assert calls == [5000 * gated + 12 - gated]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("classes", [None, 5])
+@pytest.mark.parametrize("rows", [3, 60])
+def test_common_cpu_calls_do_not_fall_back_to_the_slow_way(mode, classes, rows):
+    h, head = torch.randn(rows, 8, requires_grad=True), classes and nn.Linear(8, classes)
+    with mode(), mock.patch("fastforget.ops.project_smooth.check_basis") as slow_way:
+        ff.project_smooth(h, basis(8, 2), head, alpha=0.5, tau=0.5)
+    slow_way.assert_not_called()
 
 
 def test_hooks_on_a_linear_head_run():
@@ -285,6 +297,64 @@ def test_a_masked_class_leaves_gradients_finite(alpha):
     head.bias.data[2] = -torch.inf
     ff.project_smooth(h, basis(8, 2), head, alpha=alpha)[:, 0].sum().backward()
     assert h.grad.isfinite().all() and h.grad.any()
+
+
+@pytest.mark.parametrize("rows", [8, 60])
+def test_checkpointing_differentiates_the_draws_that_it_makes_again(either_product, rows):
+    h, U, head = torch.randn(rows, 32, requires_grad=True), basis(32, 3), nn.Linear(32, 10)
+
+    def call(h, generator):
+        return ff.project_smooth(h, U, head, alpha=0.5, sigma=10.0, generator=generator)[:, 0].sum()
+
+    leaves, generator = [h, *head.parameters()], seeded()
+    found = torch.autograd.grad(checkpoint(call, h, seeded(), use_reentrant=False), leaves)
+    call(h, generator)  # checkpointing rewinds only the default generator
+    torch.testing.assert_close(found, torch.autograd.grad(call(h, generator), leaves))
+
+
+@pytest.mark.parametrize("rows", [8, 60])
+@pytest.mark.parametrize(("alpha", "tau"), [(1.0, 0.5), (0.5, 0.5), (0.5, 50.0)])
+def test_nothing_unwritten_is_saved_for_the_gradient(monkeypatch, rows, alpha, tau):
+    h, U, head = torch.randn(rows, 32, requires_grad=True), basis(32, 3), nn.Linear(32, 10)
+    saved, empty = [], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *a, **k: empty(*a, **k).fill_(torch.nan))
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        ff.project_smooth(h, U, head, alpha=alpha, tau=tau)
+    assert saved and all(x.isfinite().all() for x in saved)
+
+
+@pytest.mark.parametrize("rule", ["probs", "lse"])
+@pytest.mark.parametrize("alpha", [1.0, 0.5])
+def test_a_nan_row_and_no_other_has_a_nan_gradient(rule, alpha):
+    h, head = torch.randn(5, 8), nn.Linear(8, 4).requires_grad_(False)
+    h[2, 0] = torch.nan
+    y = ff.project_smooth(h.requires_grad_(), basis(8, 2), head, alpha=alpha, aggregate=rule)
+    assert torch.autograd.grad(y.sum(), h)[0].isnan().any(1).tolist() == [0, 0, 1, 0, 0]
+
+
+def test_h_may_be_freed_before_the_gradient_of_a_frozen_head():
+    x, U = torch.randn(5, 8, requires_grad=True), basis(8, 2)
+    head = nn.Linear(8, 4).requires_grad_(False)
+    y = ff.project_smooth(h := x * 1, U, head, aggregate="logits")
+    h.data = torch.empty(0)
+    expected = torch.autograd.grad(head(x - x @ U @ U.T).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
+
+
+@pytest.mark.parametrize("classes", [None, 5])
+def test_the_default_dtype_changes_nothing(classes):
+    h, U, head = torch.randn(4, 8), basis(8, 2), classes and nn.Linear(8, classes)
+
+    def loss(x):
+        return ff.project_smooth(x, U, head, alpha=0.5, generator=seeded()).square().sum()
+
+    expected = torch.func.grad(loss)(h)
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = torch.func.grad(loss)(h), *torch.autograd.grad(loss(h.requires_grad_()), h)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, (expected, expected))
 
 
 def test_backward_in_place_and_under_saved_tensor_hooks():
