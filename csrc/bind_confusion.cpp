@@ -61,7 +61,7 @@ void backward(py::handle out, py::handle logits, py::handle labels, py::handle s
   job.gradient = Argument(out, "out").rows(job.logits.rows, job.logits.width);
   job.scale = *one_float(grad, "grad");
   const py::gil_scoped_release unlocked;
-  prefer_huge_pages(job.gradient);
+  prepare_pages(job.gradient);
   kernels().confusion_backward(job);
 }
 

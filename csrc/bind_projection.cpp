@@ -24,7 +24,7 @@ template <class Job>
 void fill_output(void (*kernel)(const Job&), const Job& job) {
   if (job.out.rows == 0) return;
   const py::gil_scoped_release unlocked;
-  prefer_huge_pages(job.out);
+  prepare_pages(job.out);
   kernel(job);
 }
 
@@ -127,7 +127,7 @@ void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle cent
   job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
   if (!kept.is_none()) {
     job.kept = read_kept(kept, job.out.rows, job.out.width, job.basis.rows, noise);
-    prefer_huge_pages(job.kept.pooled), prefer_huge_pages(job.kept.logits);
+    prepare_pages(job.kept.pooled), prepare_pages(job.kept.logits);
   }
   fill_output(kernels().smooth_head, job);
 }
@@ -150,7 +150,7 @@ void smooth_head_backward(py::handle of_h, py::handle of_products, py::handle gr
   job.out = view_of(nullptr, rows, classes, classes);
   if (!of_products.is_none())
     split_gradients(job, Argument(of_products, "of_products"), job.basis.rows);
-  prefer_huge_pages(job.of_h);
+  prepare_pages(job.of_h);
   fill_output(kernels().smooth_head_backward, job);
 }
 

@@ -11,6 +11,21 @@ namespace {
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeTask, void*);
 ParallelFor parallel_for = nullptr;
 constexpr std::align_val_t kCacheLine{64};
+constexpr uintptr_t kSpan = 64 << 10;  // whole pages, at each size that Linux gives them
+
+// One call maps new pages in half the time of a fault for each. Pages in use are left alone.
+[[maybe_unused]] void map_ahead([[maybe_unused]] uintptr_t start, [[maybe_unused]] uintptr_t end) {
+#ifdef MADV_POPULATE_WRITE
+  const int64_t first = (start + kSpan - 1) / kSpan, count = end / kSpan - first;
+  char* spans = reinterpret_cast<char*>(first * kSpan);
+  unsigned char in_use;
+  if (count <= 0 || mincore(spans + (count - 1) * kSpan, 1, &in_use) || in_use & 1) return;
+  const auto map = [](int64_t begin, int64_t end, void* spans) {
+    madvise(static_cast<char*>(spans) + begin * kSpan, (end - begin) * kSpan, MADV_POPULATE_WRITE);
+  };
+  run_in_parallel(count, 4, map, spans);
+#endif
+}
 
 }  // namespace
 
@@ -31,15 +46,17 @@ void* allocate(int64_t count, int64_t size) {
 
 void release(void* memory) { ::operator delete(memory, kCacheLine); }
 
-void prefer_huge_pages([[maybe_unused]] const View& output) {
+void prepare_pages([[maybe_unused]] const View& output) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   // The bytes of the elements never exceed the span of a tensor whose elements do not overlap.
   const uintptr_t bytes = output.rows * output.width * size_of(output.type);
-  if (!output.data || bytes < 2 * kHugePage) return;
-  const auto start = reinterpret_cast<uintptr_t>(output.data);
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+  if (!output.data || bytes < 4 * kSpan) return;
+  const auto start = reinterpret_cast<uintptr_t>(output.data), end = start + bytes;
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = end & -kHugePage;
+  if (first >= last) return map_ahead(start, end);
   madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  map_ahead(start, first), map_ahead(last, end);
 #endif
 }
 

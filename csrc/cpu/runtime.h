@@ -17,6 +17,6 @@ void* allocate(int64_t count, int64_t size);  // aligned to a cache line; throws
 void release(void* memory);
 
 // First writes to a large new tensor cost more in page faults than in bandwidth.
-void prefer_huge_pages(const View& output);
+void prepare_pages(const View& output);
 
 }  // namespace ff
