@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,8 +56,27 @@ def compiled(function: Callable[..., Tensor], *arguments: object) -> Callable[[]
     return functools.partial(torch.compile(function, dynamic=False), *arguments)
 
 
-def with_backward(forward: Callable[[], Tensor], leaf: Tensor, grad: Tensor | None) -> Call:
-    return lambda: torch.autograd.grad(forward(), leaf, grad)
+def with_backward(
+    forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor | None
+) -> Call:
+    return lambda: torch.autograd.grad(forward(), leaves, grad)
+
+
+class _Nothing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.save_for_backward(leaf)
+        return leaf.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.empty_like(ctx.saved_tensors[0])
+
+
+def autograd_alone(leaf: Tensor) -> dict[str, Call]:
+    """What autograd takes for a function that does no work, if a gradient is asked for."""
+    call = with_backward(lambda: _Nothing.apply(leaf), [leaf], None)
+    return {"empty_function": call} if leaf.requires_grad else {}
 
 
 def _compile(recipe: Recipe, device: torch.device) -> None:

@@ -1,14 +1,13 @@
 """confusion_loss with its backward pass."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import fastforget as ff
-from bench.cases import Case, Recipe, compiled, with_backward
+from bench.cases import Case, Recipe, autograd_alone, compiled, with_backward
 
 SHAPES = [(64, 10), (256, 10), (8192, 10), (256, 100), (4096, 100), (256, 1000), (2048, 1000)]
 LARGE_SHAPES = [(1_000_000, 100), (131_072, 1000), (8192, 20_000)]  # for a GPU
@@ -34,23 +33,12 @@ def _as_printed(logits: Tensor, labels: Tensor) -> Tensor:
     )
 
 
-class _Nothing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        ctx.save_for_backward(logits)
-        return logits.new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.empty_like(ctx.saved_tensors[0])
-
-
 def case(rows: int, classes: int, dtype: torch.dtype = torch.float32) -> Case:
     logits, labels = (
         torch.randn(rows, classes).to(dtype).requires_grad_(),
         torch.randint(classes, (rows,)),
     )
-    run = partial(with_backward, leaf=logits, grad=None)
+    run = partial(with_backward, leaves=[logits], grad=None)
     return Case(
         {
             "operator": "confusion_loss + backward",
@@ -63,8 +51,7 @@ def case(rows: int, classes: int, dtype: torch.dtype = torch.float32) -> Case:
         paper=run(lambda: _as_printed(logits, labels)) if rows * classes**2 < 5e7 else None,
         bytes=3 * logits.nbytes,
         exps=logits.numel(),
-        # What autograd costs for a loss that does no work.
-        others={"empty_function": run(lambda: _Nothing.apply(logits))},
+        others=autograd_alone(logits),
         capturable=False,
     )
 

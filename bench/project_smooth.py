@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastforget as ff
-from bench.cases import Call, Case, Recipe, compiled, with_backward
+from bench.cases import Call, Case, Recipe, autograd_alone, compiled, with_backward
 
 ALPHA = 0.9
 PROJECTIONS = [(1, 512, 4), (256, 512, 4), (3000, 333, 5), (4096, 2048, 8), (65536, 768, 16)]
@@ -52,11 +52,11 @@ def _affordable(h: Tensor) -> float:
     return 6e10 if h.dtype == torch.float32 or h.is_cuda else 2e8
 
 
-def _runner(h: Tensor, shape: Sequence[int]) -> Callable[[Callable[[], Tensor]], Call]:
-    """Adds the backward pass to a call whose result has this shape, if h asks for a gradient."""
-    if not h.requires_grad:
+def _runner(shape: Sequence[int], *tensors: Tensor) -> Callable[[Callable[[], Tensor]], Call]:
+    """Adds the backward pass to a call whose result has this shape, if a tensor asks for it."""
+    if not (leaves := [x for x in tensors if x.requires_grad]):
         return lambda forward: forward
-    return partial(with_backward, leaf=h, grad=torch.randn(shape).to(h.dtype))
+    return partial(with_backward, leaves=leaves, grad=torch.randn(shape).to(leaves[0].dtype))
 
 
 def _project(h: Tensor, U: Tensor, tau: float) -> Tensor:
@@ -82,7 +82,7 @@ def projection(
 ) -> Case:
     h, U, tau = _inputs(rows, d, rank, dtype, gated)
     h.requires_grad_(backward)
-    run, wide = _runner(h, h.shape), U.float()
+    run, wide = _runner(h.shape, h), U.float()
     tuned = [partial(_project, h, U, tau)]
     if dtype != torch.float32 and h.is_cpu:
         tuned.append(lambda: _project(h.float(), wide, tau).to(dtype))
@@ -101,7 +101,7 @@ def projection(
         else None,
         bytes=2 * h.nbytes * (1 + backward),
         products=int(h.numel() * (1 + 2 * rank * gated)) * (1 + backward),
-        others={"clone": h.detach().clone},
+        others={"clone": h.detach().clone} | autograd_alone(h),
         capturable=not backward,
     )
 
@@ -143,10 +143,12 @@ def smoothing(
     dtype: torch.dtype = torch.float32,
     gated: float = 1.0,
     backward: bool = False,
+    trained: bool = False,
 ) -> Case:
+    """The head has gradients too if it is `trained`."""
     h, U, tau = _inputs(rows, d, rank, dtype, gated)
-    run = _runner(h.requires_grad_(backward), (rows, classes))
-    head = nn.Linear(d, classes, dtype=dtype).requires_grad_(False)
+    head = nn.Linear(d, classes, dtype=dtype).requires_grad_(trained)
+    run = _runner((rows, classes), h.requires_grad_(backward), *head.parameters())
     operands, draws = (U, head.weight, head.bias), int(rows * gated * samples)
     fastest = torch.float32 if h.is_cpu else dtype
     ready = [x.to(fastest) for x in operands]
@@ -158,7 +160,7 @@ def smoothing(
 
     return Case(
         {
-            "operator": "smooth" + " + backward" * backward,
+            "operator": "smooth" + " + backward" * backward + ", trained head" * trained,
             "dtype": str(dtype)[6:],
             "shape": f"{rows}x{d}x{rank}x{classes}x{samples}",
             "gated": gated,
@@ -170,8 +172,10 @@ def smoothing(
         if rows * samples * d * max(d + classes, 300) < _affordable(h)
         else None,
         bytes=(h.nbytes + head.weight.nbytes + rows * classes * h.element_size()) * (1 + backward),
-        products=(h.numel() * (rank + classes) + (d + draws) * rank * classes) * (1 + backward),
+        products=(h.numel() * (rank + classes) + (d + draws) * rank * classes)
+        * (1 + backward + trained),
         exps=(rows + draws) * classes,
+        others=autograd_alone(h),
         capturable=not backward,
     )
 
@@ -179,6 +183,8 @@ def smoothing(
 def recipes(device: torch.device) -> list[Recipe]:
     found = [Recipe(projection, shape) for shape in PROJECTIONS]
     found += [Recipe(smoothing, shape) for shape in SMOOTHINGS]
+    if device.type == "cpu":
+        found += [Recipe(smoothing, (*s, torch.float32, 1.0, True, True)) for s in SMOOTHINGS]
     for dtype in (torch.float32, torch.bfloat16) if device.type == "cuda" else ():
         found += [Recipe(projection, (*shape, dtype)) for shape in LARGE_PROJECTIONS]
         found += [Recipe(smoothing, (*shape, dtype)) for shape in LARGE_SMOOTHINGS]
