@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fastforget.core.edited import Attachment
-from fastforget.core.sites import as_positions
 from fastforget.ops.edit import edit
 from fastforget.ops.operator import is_unobserved, working_dtype
 
@@ -43,16 +42,18 @@ class Edit(Attachment):
         gated = scores >= 1
         if not (h.is_cpu and is_unobserved(h)):  # the others cannot afford to branch on data
             return torch.where(gated.reshape(-1, *[1] * (h.dim() - 1)), self._edit(h, None), h)
-        count = int(gated.sum())
+        count = sum(gated.tolist())
         if count in (0, len(h)):
             return self._edit(h, None) if count else h
         return h.index_put((gated,), self._edit(h[gated], None))
 
     def scores(self, h: Tensor) -> Tensor | None:
-        if self.gate is None:
+        gate, center = self.gate, self.center
+        if gate is None:
             return None
-        pooled = as_positions(h, self.axis).mean(1, dtype=working_dtype(h))
-        return ((pooled if self.center is None else pooled - self.center) * self.gate).sum(1)
+        positions = [axis for axis in range(1, h.dim()) if axis != self.axis % h.dim()]
+        pooled = h.mean(positions, dtype=working_dtype(h)) if positions else h.to(working_dtype(h))
+        return ((pooled if center is None else pooled - center) * gate).sum(1)
 
     def _edit(self, h: Tensor, gate: Tensor | None) -> Tensor:
         threshold = 0.0 if gate is None else 1.0
