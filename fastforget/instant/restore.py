@@ -60,10 +60,12 @@ def fit_gate(folds: Sequence[Moments]) -> Gate:
     means, squares = clean.sums.new_zeros(2, 2, len(RIDGES))
     for unseen in parts:
         fitted = clean - unseen[0]
-        w, origin = directions(fitted, triggered - unseen[1], RIDGES), fitted.mean
+        w = directions(fitted, triggered - unseen[1], RIDGES)
+        w = torch.cat([w, -w @ fitted.mean[:, None]], 1)  # so that a score is w · [h, 1]
         for index, kind in enumerate(unseen):
-            means[index] += w @ (kind.mean - origin) * kind.count / clean.count
-            squares[index] += (w @ kind.spread(origin) * w).sum(1) * kind.count / clean.count
+            products = w @ kind.sums / clean.count
+            means[index] += products[:, -1]
+            squares[index] += (products * w).sum(1)
     spreads = (squares - means**2).clamp(min=1e-12).sqrt()
     separations = (means[1] - means[0]) / spreads.sum(0)
     best = int(separations.argmax())

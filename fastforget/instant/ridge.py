@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastforget.core.moments import Moments
+from fastforget.core.moments import Moments, gram
 
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)  # times the mean variance
 _NARROW = 128
@@ -26,7 +26,7 @@ class _Units(NamedTuple):
 def _units(covariance: Tensor, width: int, rough: bool) -> _Units:
     """A `rough` result, such as a comparison of ridges, takes a CPU half the time in float32."""
     single = rough and covariance.is_cpu and width > _NARROW
-    level = (covariance.trace() / width).clamp(min=1e-30)
+    level = (covariance.diagonal().abs().sum() / width).clamp(min=1e-30)
     return _Units(level, torch.float32 if single else covariance.dtype)
 
 
@@ -36,15 +36,16 @@ def _block(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 def _root(system: Tensor, ridge: float) -> Tensor:
     """Cholesky's. Where rounding in the moments outweighs the ridge, a larger one stands in."""
-    for larger in RIDGES[RIDGES.index(ridge) :]:
-        root, failed = torch.linalg.cholesky_ex(system.diagonal_scatter(system.diagonal() + larger))
+    for power in range(40):
+        damped = system.diagonal_scatter(system.diagonal() + ridge * 10.0**power)
+        root, failed = torch.linalg.cholesky_ex(damped)
         if not failed:
             break
     return root
 
 
 def solutions(covariance: Tensor, vector: Tensor, ridges: Sequence[float]) -> Tensor:
-    """A row for each of some `RIDGES`: the inverse of `covariance` with it, times `vector`."""
+    """A row for each ridge: the inverse of `covariance` with it, times `vector`."""
     units = _units(covariance, len(vector), rough=len(ridges) > 1)
     live = covariance.diagonal().nonzero()[:, 0]
     system = units(_block(covariance, live, live))
@@ -106,8 +107,9 @@ class Regression:
             values, V = torch.linalg.eigh(units(xx))
             G, test_xx, test_xy = (V.T @ units(moment) for moment in (xy, *tests))
             gains = 1 / (values.clamp(min=0) + values.new_tensor(RIDGES)[:, None])
-            quadratic = (gains @ ((test_xx @ V) * (G @ G.T)) * gains).sum(1)
+            quadratic = (gains @ ((test_xx @ V) * gram(G.T)) * gains).sum(1)
             change = quadratic - 2 * gains @ (G * test_xy).sum(1)
+            change = change.nan_to_num(0, 0, 0)  # it overflows only if the fitted x is constant
             errors += (test_yy + units.level * change.to(errors)) * unseen.xx[-1, -1]
         return errors / self.total.xx[-1, -1]
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fastforget.core.moments import Moments, accumulate, zero_sums
+from fastforget.instant.restore import fit_gate
 from fastforget.instant.ridge import RIDGES, Regression, solutions
 
 SIZES = pytest.mark.parametrize(("width", "scale"), [(13, 1.0), (160, 1e-9), (160, 1e9)])
@@ -38,7 +39,7 @@ def test_solutions_are_those_of_the_whole_system(width, scale):
 def test_a_ridge_that_rounding_outweighs_gives_way_to_the_next():
     covariance = torch.tensor([[1, 1.0005], [1.0005, 1]], dtype=torch.float64)
     found = solutions(covariance, covariance.new_tensor([1, 0]), RIDGES)
-    assert found.isfinite().all() and torch.equal(found[0], found[1])
+    assert found.isfinite().all() and torch.allclose(found[0], found[1])
 
 
 @SIZES
@@ -68,6 +69,16 @@ def test_regression_from_sums_is_that_from_rows(width, scale, copies):
     A, B, *means = regression.fit(most_rank=2)
     torch.testing.assert_close(A @ B.T, M @ leading @ leading.T, rtol=0, atol=1e-3)
     torch.testing.assert_close(torch.stack(means) / scale, torch.stack([center, shift]) / scale)
+
+
+@pytest.mark.parametrize("width", [6, 160])
+def test_constant_features_whose_variance_is_only_rounding_give_a_finite_fit(width):
+    clean, triggered = torch.rand(2, 1, width)
+    folds = [moments(clean.expand(n, -1), triggered.expand(n, -1)) for n in (7, 11, 13, 17)]
+    A, B, center, shift = Regression(folds, 0.0).fit(most_rank=3)
+    restored = triggered + (triggered - center) @ A @ B.T + shift
+    torch.testing.assert_close(restored.float(), clean)
+    assert fit_gate(folds).direction.isfinite().all()
 
 
 def test_features_that_are_all_zero_give_a_map_that_does_nothing():
