@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fastforget.confuse.judging import LEAST_TO_WATCH, Evidence, fill_report, judge
 from fastforget.confuse.steps import lower_margins, retained_usage, unlearn_shared
@@ -122,6 +123,13 @@ class _Search:
     def harmless(self, evidence: Evidence) -> bool:
         return self.affordable(evidence, 0.5)
 
+    def _spares(self, evidence: Evidence, classes: Tensor) -> bool:
+        """These classes are at known risk, so sampling noise does not excuse a loss."""
+        before, after = self.first.tally("retain"), evidence.tally("retain")
+        if before is None or after is None or evidence.tally("forget") is None:
+            return False
+        return bool(after.losses_since(before)[classes].max() <= CLASS_BUDGET / 2)
+
     def train_on(self, start: nn.Module, split: str, helped: Callable[[Evidence], bool]) -> None:
         """A round without the forgotten data, kept if it helped."""
         model = self.task.trained(start, 1)
@@ -129,14 +137,31 @@ class _Search:
         if helped(found):
             self.model, self.now = model, found
 
+    def _shared_update(self) -> tuple[Update, dict[float, Evidence]]:
+        """Members first move the examples that may be clean too. If that costs their class, as
+        it does when many are, they are asked again to hold them."""
+        at_risk = torch.tensor(False)
+        for bold in (True, False):
+            update, scales = self._ask(unlearn_shared, (0.6, 0.8, 1.0, 1.3), bold=bold)
+            if not update:
+                return {}, {}
+            options = dict(zip(scales, self._judge(update, scales, "watch"), strict=True))
+            at_risk = at_risk | (self.answers["doubted"] > 0)
+            if not at_risk.any():
+                return update, options
+            safe = {scale: e for scale, e in options.items() if self._spares(e, at_risk)}
+            if 0.8 in safe:
+                break
+        return update, safe or options
+
     def remove_shared(self) -> bool:
         """Returns whether the forget set had taught anything of its own."""
-        update, scales = self._ask(unlearn_shared, (0.6, 0.8, 1.0, 1.3))
+        update, options = self._shared_update()
         if not update:
             return False
-        found = self._judge(update, scales, "watch")
+        scales, found = list(options), list(options.values())
         if (start := self.now.accuracy("forget")) is None:  # too few examples to report on
-            evidence = found[scales.index(1.0)]
+            evidence = options[1.0]
             if taken := self.harmless(evidence):
                 self.model, self.now = moved(self.model, update), evidence
             return taken

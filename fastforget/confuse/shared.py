@@ -26,6 +26,7 @@ GLANCE = 256  # examples enough for a moment, or for comparing two models
 _STEPS = 45
 _FILTER_BUDGET = 0.1  # which costs a few tenths of a point of accuracy at most
 _MOST_FILTERS = 12
+_DOUBTFUL_PUSH = 0.3  # some of those examples are clean, and a full push costs their class
 _CLEAR = 0.5  # as a lead in promise
 
 
@@ -103,22 +104,37 @@ class SharedKnowledge:
                 break
         return distance, float(gave.float().mean())
 
-    def release(self, distance: float) -> nn.Module:
-        """Moves the examples that the probe loosened off their labels, and holds the rest still.
+    def loosened(self) -> Tensor:
+        """Which examples gave way to the probe."""
+        now = margins(*outputs(self.local, self.data))
+        return _responsive(margins(self.before, self.labels) - now)
+
+    def doubtful(self, loose: Tensor) -> Tensor:
+        """The other examples under the label of most `loose` ones, if there are too many of them.
+
+        Poisoned examples that the model only half learned give way no more than clean ones do.
+        """
+        alike = self.labels == self.labels.bincount(loose.float()).argmax()
+        found, chance = alike & ~loose, 1 / self.before.shape[1]
+        common = found.sum() > (chance + 0.1 * (1 - chance)) * (~loose).sum()
+        worth_it = found.sum() > 0.03 * loose.sum()
+        return found & (alike[loose].float().mean() > 0.5) & common & worth_it
+
+    def release(self, loose: Tensor, doubtful: Tensor, distance: float) -> nn.Module:
+        """Moves both kinds of example off their labels, and holds the rest still.
 
         The steps start from the probe or from a filter. If the first end falls short, both are
         tried, and the better is kept.
         """
-        now = margins(*outputs(self.local, self.data))
-        free = _responsive(margins(self.before, self.labels) - now)
+        free, push = loose | doubtful, loose + _DOUBTFUL_PUSH * doubtful
         sample, held = self.data[free.cpu()][:GLANCE], self.before[~free]
         # Nothing can do better than to read poisoned examples as well as clean ones.
         enough = _information(held) - 0.15 if len(held) >= 32 else math.inf
         # Measured before any filter, so that the steps are short if that leaves little to do.
-        steepest = self.protection.direction(self._loss(free))[1] / 3
+        steepest = self.protection.direction(self._loss(push))[1] / 3
         starts, ends = self._starts(sample, enough), []
         for start, steps in starts:
-            end = self._settled(start, steps, free, distance, steepest)
+            end = self._settled(start, steps, push, distance, steepest)
             if len(starts) == 1:
                 return end
             information, left = _reading(end, sample)
@@ -140,25 +156,26 @@ class SharedKnowledge:
         return [filtered] if lead > _CLEAR and reading.information > enough else [probed, filtered]
 
     def _settled(
-        self, start: nn.Module, steps: int, free: Tensor, distance: float, steepest: float
+        self, start: nn.Module, steps: int, push: Tensor, distance: float, steepest: float
     ) -> nn.Module:
         for own, value in zip(self.local.parameters(), start.parameters(), strict=True):
             own.detach().copy_(value.detach())
         for number in range(steps):
-            direction, slope = self.protection.direction(self._loss(free))
+            direction, slope = self.protection.direction(self._loss(push))
             steepest = max(steepest, slope, 1e-30)
             length = 0.3 * distance * (1 - number / steps) * slope / steepest
             self.protection.descend(direction, length)
         return private_copy(self.local)
 
-    def _loss(self, free: Tensor) -> Tensor:
-        at = next(self.batches)
+    def _loss(self, push: Tensor) -> Tensor:
+        """`push` weighs each example's move off its label. Those at 0 are held."""
+        at, free = next(self.batches), push > 0
         logits, labels, loose = logits_at(self.local, self.data, at), self.labels[at], free[at]
         # The probability itself, and not its log, so that an example that truly is of its
         # labelled class, and resists, is left alone.
         kept = logits.softmax(1).gather(1, labels[:, None])[:, 0]
         still = 5 * F.cross_entropy(logits, self.before[at].softmax(1), reduction="none")
-        loss = torch.where(loose, kept, still).mean() + self.holding()
+        loss = torch.where(loose, push[at] * kept, still).mean() + self.holding()
         if loose.sum() < 8:
             return loss
         mix = self.labels[~free].bincount(minlength=logits.shape[1]) + 5.0

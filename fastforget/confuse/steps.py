@@ -30,8 +30,12 @@ def retained_usage(model: nn.Module, shares: Shares, most: int) -> Summary:
 
 
 @on_member
-def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
-    """Removes what the forget set teaches and retained data does not, such as a backdoor."""
+def unlearn_shared(model: nn.Module, shares: Shares, means: Summary, bold: bool) -> Summary:
+    """Removes what the forget set teaches and retained data does not, such as a backdoor.
+
+    If `bold`, examples that may be either clean or poisoned are moved too, and their class is
+    marked as "doubted".
+    """
     data, watch = watched(shares.forget)
     if not len(watch):
         return {"too few": torch.tensor(int(len(data) > 0))}
@@ -41,8 +45,12 @@ def unlearn_shared(model: nn.Module, shares: Shares, means: Summary) -> Summary:
     distance, share = work.probe(watch[:GLANCE])
     if not share:
         return {"novel": torch.tensor(1)}
-    update = weighted(difference(work.release(distance), model), len(shares.forget) * share)
-    return update | {"novel": torch.tensor(1)}
+    loose = work.loosened()
+    doubtful = work.doubtful(loose) & bold
+    released = work.release(loose, doubtful, distance)
+    update = weighted(difference(released, model), len(shares.forget) * share)
+    doubted = work.labels[doubtful].bincount(minlength=work.before.shape[1]).clamp(max=1)
+    return update | {"novel": torch.tensor(1), "doubted": doubted.cpu()}
 
 
 Goal = Callable[[Tensor, Tensor], Tensor]  # a loss, from logits and the examples' positions

@@ -46,6 +46,27 @@ def test_poisoned_samples_need_no_holdout(backdoor, fashion):
     assert "only an audit with its trigger" in result.report.verdict
 
 
+@pytest.fixture(scope="module")
+def half_learned(fashion):
+    """A faint backdoor, and the first 400 of the training examples are its triggered copies."""
+    torch.manual_seed(1)
+    data = training.with_triggered_copies(fashion.train, ff.triggers.Blend(), 0.1)
+    return training.train(models.lenet5(), *data, epochs=6, lr=0.05, batch_size=64), data
+
+
+@pytest.mark.parametrize("clean", ["of every class", "of the target class"])
+def test_a_half_learned_backdoor_goes_unless_that_wrecks_its_class(fashion, half_learned, clean):
+    (model, data), trigger = half_learned, ff.triggers.Blend()
+    leaving = torch.arange(len(data.labels)) < 800
+    if clean == "of the target class":
+        leaving[400:] = (own := data.labels[400:] == 0) & (own.cumsum(0) <= 250)
+    result = ff.Federation(model, [data.take(leaving), data.take(~leaving)]).forget(clients=0)
+    before, after = (scores(m, fashion.test, trigger) for m in (model, result.model))
+    assert before.attack > 60
+    assert after.attack < (8 if clean == "of every class" else 0.7 * before.attack)
+    assert after.target_class > before.target_class - 6
+
+
 @pytest.mark.parametrize("build", [lambda: models.small_resnet(1, width=8), models.lenet5])
 def test_a_filter_is_used_only_where_it_helps(fashion, monkeypatch, build):
     trigger = training.checkerboard(5)
