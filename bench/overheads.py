@@ -1,6 +1,7 @@
 """What the library adds to the user's own model: time outside it, memory, traffic and import."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -59,6 +60,7 @@ class Stopwatch:
         with contextlib.ExitStack() as stack:
             for owner, name, change in changes:
                 stack.enter_context(mock.patch.object(owner, name, change(getattr(owner, name))))
+            gc.collect()  # or the first job pays for the garbage of torch's imports
             cls.seconds = 0.0
             seconds = once(job)[1]
         return seconds, 100 * cls.seconds / seconds
