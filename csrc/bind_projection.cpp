@@ -44,6 +44,8 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   job.flags =
       reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
   job.replay = replay && job.flags;
+  // Handing over the GIL would take longer than the work.
+  if (job.h.rows && job.h.rows <= 16 && width * job.a.rows <= 1024) return kernels().edit(job);
   fill_output(kernels().edit, job);
 }
 

@@ -35,6 +35,7 @@ static constexpr int64_t size_of(Type type) {
 }
 
 static inline char* row_address(const View& view, int64_t row) {
+  if (view.dims == 1) return view.data + row * view.leading[0].stride;
   char* address = view.data;
   for (int dim = 0; dim + 1 < view.dims; ++dim) {
     address += row % view.leading[dim].size * view.leading[dim].stride;

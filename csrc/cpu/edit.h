@@ -47,16 +47,16 @@ class Editor {
     float* out[kTile];
     int64_t rows[kTile];
     bool noisy[kTile];
-    int edited = 0;
-    int done = 0;  // the rows before this one are copied or listed
+    const bool direct = is_ready(job_.out), edit_all = job_.steering.edit_all;
+    int edited = 0, done = 0;  // the rows before `done` are copied or listed
     for (int i = 0; i < count; ++i) {
-      if (!gated[i] && !job_.steering.edit_all) continue;
-      copy_rows(job_.h, job_.out, first + done, i - done, tile_.spare(done));
+      if (!gated[i] && !edit_all) continue;
+      if (done < i) copy_rows(job_.h, job_.out, first + done, i - done, tile_.spare(done));
       done = i + 1;
       if (job_.replay) tile_.read_one(first, i);
-      float* place = reinterpret_cast<float*>(row_address(job_.out, first + i));
       raw[edited] = tile_.raw[i], centered[edited] = tile_.centered[i];
-      out[edited] = is_ready(job_.out) ? place : tile_.spare(i);
+      out[edited] =
+          direct ? reinterpret_cast<float*>(row_address(job_.out, first + i)) : tile_.spare(i);
       rows[edited] = first + i, noisy[edited++] = gated[i];
     }
 
@@ -69,7 +69,7 @@ class Editor {
     move_rows(raw, edited, out);
     for (int i = 0; i < edited; ++i) {
       if (m_.shift) add_rows(out[i], out[i], m_.shift[0], m_.shift.width);
-      if (!is_ready(job_.out)) write_row(job_.out, rows[i], out[i]);
+      if (!direct) write_row(job_.out, rows[i], out[i]);
     }
   }
 

@@ -122,7 +122,6 @@ FF_INLINE const float* ready_row(const View& view, int64_t row, float* spare) {
 // `spare` has room for a row.
 FF_INLINE void copy_rows(const View& from, const View& to, int64_t first, int64_t count,
                          float* spare) {
-  if (!count) return;
   const bool alike =
       from.type == to.type && from.step == size_of(from.type) && to.step == from.step;
   const int64_t run = alike && is_dense(from) && is_dense(to) ? count : 1;

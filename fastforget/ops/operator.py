@@ -22,7 +22,6 @@ _NOTHING = contextlib.nullcontext()
 # Looked up once: every call asks these, and a small kernel takes only a microsecond or two.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _jit_trace = torch._C._get_tracing_state
 
 
@@ -60,16 +59,16 @@ def is_unobserved(*tensors: Tensor | None, allow_grad_of_first: int = 0) -> bool
     """
     if is_compiling() or _dispatch_modes() or _is_transformed():
         return False
-    first_constant = allow_grad_of_first if is_grad_enabled() else len(tensors)
-    for place, tensor in enumerate(tensors):
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or (place >= first_constant and tensor.requires_grad)
-            or tensor.is_neg()
-            or tensor._is_zerotensor()  # autograd makes these two kinds, which have no memory
-            or _is_batched(tensor)
-        ):
-            return False
+    try:
+        for place, tensor in enumerate(tensors):
+            if tensor is None:
+                continue
+            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or not tensor.data_ptr():
+                return False
+            if place >= allow_grad_of_first and tensor.requires_grad and is_grad_enabled():
+                return False
+    except RuntimeError:  # autograd makes zero and batched gradients, which have no memory
+        return False
     return True
 
 

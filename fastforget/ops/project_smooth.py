@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fastforget.ops.aggregate import RULES
 from fastforget.ops.aggregate import aggregate as pool
@@ -71,7 +72,7 @@ def project_smooth(
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
     plan = None
     try:
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             plan = _cached_plan(*settings)
             if out is None and h.is_cpu and (head is None or linear is not None):
                 result = _in_one_native_call(h, U, center, linear, plan, generator)
@@ -202,7 +203,7 @@ def _through_callable(
         return found
 
     rows = h.reshape(-1, h.shape[-1])
-    tracing = torch.compiler.is_compiling() or needs_plain_torch()
+    tracing = is_compiling() or needs_plain_torch()
     if samples == 1 or not steering.threshold or tracing:
         stacked = logits(draws(rows, samples, steering))
         pooled = pool(stacked.unflatten(0, (samples, rows.shape[0])), rule)
