@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fastforget as ff
@@ -29,6 +29,8 @@ def test_loss_and_gradient_match_the_paper(backend, data):
     logits = data.draw(some.tensors([rows, classes], data.draw(some.dtypes), backend.device, scale))
     labels = torch.randint(classes, (rows,), generator=torch.Generator().manual_seed(rows))
     exact = logits.cpu().double().requires_grad_()
+    # Where the two errors are equal the loss has a kink, and either side's slope is right.
+    assume((exact.mean() - exact.gather(1, labels[:, None]).mean()).abs() > 1e-9)
     loss = as_printed(exact, labels)
     arguments = (logits, labels.to(backend.device))
     saved = backend.run(confusion.confusion_forward, *arguments)
