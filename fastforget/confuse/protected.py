@@ -159,26 +159,25 @@ class _Search:
         update, options = self._shared_update()
         if not update:
             return False
-        scales, found = list(options), list(options.values())
         if (start := self.now.accuracy("forget")) is None:  # too few examples to report on
             evidence = options[1.0]
             if taken := self.harmless(evidence):
                 self.model, self.now = moved(self.model, update), evidence
             return taken
-        gains = [start - (evidence.accuracy("forget") or 0.0) for evidence in found]
-        most = max(gains)
+        gains = {scale: start - (e.accuracy("forget") or 0.0) for scale, e in options.items()}
+        strongest = max(gains, key=gains.__getitem__)
         # Ordinary damage lowers both; the forget set's own knowledge goes far more cheaply.
-        if most < 2 + 3 * self._harm(found[gains.index(most)])[0]:
+        if gains[strongest] < 2 + 3 * self._harm(options[strongest])[0]:
             return False
 
-        def cost(index: int) -> float:
-            overall, worst = self._harm(found[index])
+        def cost(scale: float) -> float:
+            overall, worst = self._harm(options[scale])
             # Stop at the knee: the few examples that resist beyond it are labelled rightly.
-            overshoot = 5 * scales[index] + 15 * (scales[index] > 1)
-            return 100 * (1 - gains[index] / most) + 3 * overall + worst + overshoot
+            overshoot = 5 * scale + 15 * (scale > 1)
+            return 100 * (1 - gains[scale] / gains[strongest]) + 3 * overall + worst + overshoot
 
-        best = min(range(len(scales)), key=cost)
-        self.model, self.now = moved(self.model, update, scales[best]), found[best]
+        best = min(options, key=cost)
+        self.model, self.now = moved(self.model, update, best), options[best]
         if not self.harmless(self.now) and self.task.past is not None:
             highest = start - 0.9 * gains[best]  # a round can bring the forgotten behaviour back
             self.train_on(

@@ -75,7 +75,7 @@ class SharedKnowledge:
     """One member's work against what its forget set teaches and retained data does not."""
 
     def __init__(self, model: nn.Module, shares: Shares, means: Summary, data: Examples) -> None:
-        self.model, self.means, self.data = model, means, data
+        self.model, self.data = model, data
         self.local = private_copy(model)
         self.protection = Protection(self.local, means, damping=(0.03, 3.0))
         self.batches = position_batches(len(data), 128, shares.generator)
@@ -114,7 +114,7 @@ class SharedKnowledge:
 
         Poisoned examples that the model only half learned give way no more than clean ones do.
         """
-        alike = self.labels == self.labels.bincount(loose.float()).argmax()
+        alike = self.labels == self.labels[loose].bincount(minlength=1).argmax()
         found, chance = alike & ~loose, 1 / self.before.shape[1]
         common = found.sum() > (chance + 0.1 * (1 - chance)) * (~loose).sum()
         worth_it = found.sum() > 0.03 * loose.sum()

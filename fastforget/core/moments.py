@@ -51,9 +51,6 @@ class Moments:
     def __sub__(self, other: "Moments") -> "Moments":
         return Moments(self.sums - other.sums)
 
-    def __mul__(self, weight: float) -> "Moments":
-        return Moments(self.sums * weight)
-
     @property
     def count(self) -> float:
         return float(self.sums[-1, -1])
@@ -72,8 +69,8 @@ class Moments:
         covariance = (self.sums[:-1, :-1] / self.count).addr_(mean, mean, alpha=-1)
         return covariance if about is None else covariance.addr_(mean - about, mean - about)
 
-    def select(self, *parts: slice) -> "Moments":
-        """The moments of these columns, side by side."""
-        spans = [*(slice(*part.indices(self.width)) for part in parts), slice(-1, None)]
+    def select(self, columns: slice) -> "Moments":
+        """The moments of these columns."""
+        spans = [slice(*columns.indices(self.width)), slice(-1, None)]
         rows = [torch.cat([self.sums[down, across] for across in spans], 1) for down in spans]
         return Moments(torch.cat(rows))
