@@ -134,11 +134,11 @@ void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle cent
   fill_output(kernels().smooth_head, job);
 }
 
-// Either of the first two may be None.
-void smooth_head_backward(py::handle of_h, py::handle of_products, py::handle grad, py::handle kept,
-                          py::handle weight, py::handle basis, py::handle seed, float gain,
-                          float threshold, bool edit_all, float noise, int64_t samples,
-                          std::string_view aggregate) {
+// Any of the first three may be None, and `h` unless there is an `of_weight`.
+void smooth_head_backward(py::handle of_h, py::handle of_weight, py::handle of_bias,
+                          py::handle grad, py::handle kept, py::handle h, py::handle weight,
+                          py::handle basis, py::handle seed, float gain, float threshold,
+                          bool edit_all, float noise, int64_t samples, std::string_view aggregate) {
   SmoothHeadBackward job;
   read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
   job.grad = Argument(grad, "grad").rows(kAny, kAny);
@@ -150,9 +150,12 @@ void smooth_head_backward(py::handle of_h, py::handle of_products, py::handle gr
   job.pooled = found.pooled, job.logits = found.logits;
   job.coordinates = found.coordinates, job.directions = found.directions;
   job.out = view_of(nullptr, rows, classes, classes);
-  if (!of_products.is_none())
-    split_gradients(job, Argument(of_products, "of_products"), job.basis.rows);
-  prepare_pages(job.of_h);
+  job.of_bias = Argument::optional(of_bias, "of_bias").vector(classes);
+  if (!of_weight.is_none()) {
+    job.of_weight = Argument(of_weight, "of_weight").matrix(classes, job.weight.width);
+    job.h = Argument(h, "h").rows(rows, job.weight.width);
+  }
+  prepare_pages(job.of_h), prepare_pages(job.of_weight);
   fill_output(kernels().smooth_head_backward, job);
 }
 

@@ -1,7 +1,7 @@
 // Walks a list of tensors in fixed chunks, so that results do not depend on the thread count.
 #pragma once
 
-#include "cpu/functions.h"
+#include "cpu/noise.h"
 #include "cpu/rows.h"
 #include "masks.h"
 
@@ -36,7 +36,7 @@ using Keys = Ints[kPerWord];
 // Calls body(word, keys, live) for each 32 elements of [begin, end).
 template <class Body>
 FF_INLINE void each_word(const Span& span, int64_t begin, int64_t end, Body body) {
-  with_type(span.type, [&, values = span.values](auto tag) __attribute__((always_inline)) {
+  with_type(span.type, [&, values = span.values](auto tag) FF_INLINED {
     constexpr Type T = decltype(tag)::value;
     char tail[32 * size_of(T)] = {};
     for (int64_t i = begin; i < end; i += 32) {

@@ -15,7 +15,7 @@ FF_INLINE bool is_narrow(const View& logits) {
   return logits.width <= (logits.type == Type::f32 ? 48 : kNarrow);
 }
 
-using Block = float[kLanes * (kNarrow + 1)];  // up to kLanes narrow rows, end to end
+using Joined = float[kLanes * (kNarrow + 1)];  // up to kLanes narrow rows, end to end
 
 FF_INLINE void store_first(float* to, int64_t count, Floats values) {
   if (count == kLanes) return store(to, values);
@@ -29,7 +29,7 @@ struct Errors {
 
 inline Errors narrow_errors(const Confusion& job, int64_t begin, int64_t end) {
   const int64_t classes = job.logits.width;
-  Block block = {};
+  Joined block = {};
   Floats columns[kNarrow], right{}, all{};
   for (; begin < end; begin += kLanes) {
     const int64_t count = smaller<int64_t>(kLanes, end - begin);
@@ -70,7 +70,7 @@ inline Errors wide_errors(const Confusion& job, int64_t begin, int64_t end) {
       const float* z = wide_row(job.logits, begin + r, spare);
       const Floats last = load(z + classes - kLanes);
       Floats peak[2] = {last, splat(kLowest)}, total[2] = {fresh ? last : Floats{}};
-      in_blocks<2>(whole, [&](int64_t first, auto block) __attribute__((always_inline)) {
+      in_blocks<2>(whole, [&](int64_t first, auto block) FF_INLINED {
         FF_UNROLL
         for (int i = 0; i < block.value; ++i) {
           const Floats x = load(z + (first + i) * kLanes);
@@ -145,10 +145,10 @@ void confusion_backward(const Confusion& job) {
       }
       return;
     }
-    Block z = {}, offsets = {};
+    Joined z = {}, offsets = {};
     for (; begin < end; begin += kLanes) {
       const int64_t count = smaller<int64_t>(kLanes, end - begin);
-      for (int64_t r = 0; r < count; ++r)
+      for (int64_t r = 0; r < count; ++r, keep_stores_in_order())
         for (int64_t c = 0; c < classes; c += kLanes)
           store(offsets + r * classes + c, splat(-job.log_sums[begin + r]));
       read_joined(job.logits, begin, count, z);

@@ -101,6 +101,24 @@ FF_INLINE void store_as(void* to, Floats value) {
 }
 
 template <Type T>
+struct Half {
+  uint16_t bits;
+};
+
+FF_INLINE Floats load_floats(const float* from) { return load(from); }
+FF_INLINE void store_floats(float* to, Floats value) { store(to, value); }
+
+template <Type T>
+FF_INLINE Floats load_floats(const Half<T>* from) {
+  return load_as<T>(from);
+}
+
+template <Type T>
+FF_INLINE void store_floats(Half<T>* to, Floats value) {
+  store_as<T>(to, value);
+}
+
+template <Type T>
 struct TypeTag {
   static constexpr Type value = T;
 };

@@ -1,15 +1,16 @@
-// The draws of smoothing under a linear head, one row at a time.
+// The draws of smoothing under a linear head.
 // A draw moves the logits along k directions, so it costs k x classes and never touches d.
 #pragma once
 
-#include "cpu/edit.h"
 #include "cpu/softmax.h"
+#include "cpu/steering.h"
 
 namespace ff {
 namespace {
 
 constexpr double kExpCost = 20, kNormalCost = 40;  // in multiply-adds
-constexpr int64_t kFewClasses = 40;  // up to here, a lane is better spent on a draw than on a class
+constexpr int64_t kFewClasses =
+    128;  // up to here, a lane is better spent on a draw than on a class
 
 // In multiply-adds, for a row that is gated.
 inline double cost_of_draws(const Smooth& job, int64_t rank) {
@@ -17,69 +18,90 @@ inline double cost_of_draws(const Smooth& job, int64_t rank) {
   return (draws + 1) * width * (rank + kExpCost) + draws * rank * kNormalCost + 500;
 }
 
-FF_INLINE bool is_noisy(float first_coordinate, const Steering& steering) {
-  return steering.noise != 0 && is_gated(__builtin_fabsf(first_coordinate), steering);
+FF_INLINE bool has_draws(const Smooth& job) { return job.steering.noise != 0 && job.samples > 1; }
+
+// Rows of logits at a time: as many as stay in L1, but enough for a block of `combine`.
+FF_INLINE int64_t rows_to_smooth(const Smooth& job) {
+  return job.out.width <= 64 ? kMostRows : job.out.width <= 512 ? kTile : 3;
 }
 
+// A tile's rows by what happens to them.
+struct Fates {
+  Fates(const Smooth& job, int64_t first, const Block& coordinates)
+      : drawn(first), single(first), moved_once(first) {
+    const Steering steering = job.steering;
+    const bool draws = has_draws(job);
+    for (int i = 0; i < coordinates.rows; ++i) {
+      const bool gated = is_gated(__builtin_fabsf(*coordinates[i]), steering), many = gated & draws;
+      drawn.add_if(many, i), single.add_if(!many, i);
+      moved_once.add_if(!many & (gated | steering.edit_all), i, gated);
+    }
+  }
+
+  Picked drawn, single, moved_once;  // a single row is its own only draw, and may be moved
+};
+
+// Writes the weights of rows that move once, `rank` apart.
+inline void weigh(const Steering& steering, const Picked& rows, const Block& coordinates,
+                  int64_t rank, float* weights) {
+  for (int i = 0; i < rows.count; ++i)
+    memcpy(weights + i * rank, coordinates[rows.places[i]], rank * sizeof(float));
+  steer(steering, rows, rank, {weights, rank});
+}
+
+// Makes kLanes draws at a time, of one row or of several.
 class Draws {
  public:
-  Draws(const Smooth& job, const Matrix& directions)
-      : job_(job), directions_(directions), noise_(1, directions.rows + 1) {}
+  Draws(const Smooth& job, const Block& directions)
+      : job_(job),
+        directions_(directions),
+        rank_(directions.rows),
+        means_(has_draws(job) * 2, rank_ + kTurnSlack),
+        weights_(has_draws(job) ? means_ + rank_ + kTurnSlack : nullptr) {}
 
-  // Turns `coordinates` into the weights that all draws share, and moves `logits`, if given.
-  FF_INLINE void start_row(int64_t row, float* logits, float* coordinates) {
-    row_ = row, logits_ = logits;
-    for (int64_t j = 0; j < directions_.rows; ++j) coordinates[j] *= job_.steering.gain;
-    if (logits && directions_.rows) combine(&logits, 1, {coordinates, 0, 1}, directions_, &logits);
+  // Lane i makes draws of the row at places[i], which has `each` lanes side by side.
+  void start(int64_t first, const int* places, int each, const Block& coordinates) {
+    for (int lane = 0; lane < kLanes; ++lane) slots_.set_row(lane, first + places[lane]);
+    offsets_ = lane_numbers() & (each - 1);
+    turn_lanes([&](int i) { return coordinates[places[i]]; }, rank_, floats(means_), kLanes);
   }
 
-  // Of the latest draws: a vector for each direction, a draw to a lane.
-  float* noise() const { return reinterpret_cast<float*>(&noise_[0]); }
-
-  // Writes the logits of count <= kLanes draws.
-  FF_INLINE void make(int64_t first, int count, float* const* draws) {
-    make_noise(first);
-    const float* bases[kLanes];
-    for (const float*& base : bases) base = logits_;
-    combine(bases, count, {noise(), 1, kLanes}, directions_, draws);
+  void start_row(int64_t first, int place, const Block& coordinates) {
+    int places[kLanes];
+    for (int& own : places) own = place;
+    start(first, places, kLanes, coordinates);
   }
 
-  bool suits_lanes() const {
-    return job_.pooling == Pooling::probs && job_.out.width <= kFewClasses && job_.samples > 2;
+  // A vector of weights for each direction. Returns the lanes that are not past the last draw.
+  FF_INLINE Ints make_weights(int64_t first_draw) {
+    slots_.draw = offsets_ + uint32_t(first_draw);
+    draw_noise(job_.steering.seed, slots_, rank_, job_.steering.noise, weights_);
+    const float gain = job_.steering.gain;
+    for (int64_t j = 0; j < rank_; ++j) weights_[j] += gain * means_[j];
+    return slots_.draw < uint32_t(job_.samples);
   }
 
-  // The softmaxes of kLanes draws, with a vector for each class. Those past the last draw are 0.
-  FF_INLINE void make_in_lanes(int64_t first, Floats* p) {
-    make_noise(first);
-    const int64_t classes = job_.out.width;
-    Floats peak = splat(kLowest);
-    in_blocks<4>(classes, [&](int64_t c, auto block) __attribute__((always_inline)) {
-      Floats z[decltype(block)::value];
-      FF_UNROLL
-      for (int i = 0; i < block.value; ++i) z[i] = splat(logits_[c + i]);
-      for (int64_t j = 0; j < directions_.rows; ++j) FF_UNROLL
-      for (int i = 0; i < block.value; ++i) z[i] += noise_[j] * directions_[j][c + i];
-      FF_UNROLL
-      for (int i = 0; i < block.value; ++i) p[c + i] = z[i], peak = larger(z[i], peak);
-    });
-    float* terms = reinterpret_cast<float*>(p);
-    const Floats sum = exponentiate_all(terms, classes, peak, terms);
-    const Floats scale = lane_numbers() < uint32_t(job_.samples - first) ? 1 / sum : Floats{};
-    for (int64_t c = 0; c < classes; ++c) p[c] *= scale;
+  const Floats* weights() const { return weights_; }
+
+  // After `start_row`, writes the logits of count <= kLanes draws.
+  void make_rows(const float* logits, int64_t first_draw, int count, float* const* draws) {
+    make_weights(first_draw);
+    combine(nullptr, count, {floats(weights_), 1, kLanes, logits}, directions_, draws);
+  }
+
+  // Adds to the directions' gradient, from that of the latest draws' logits.
+  void add_to_sums(const Block& of_draws, float* const* sums) const {
+    combine(sums, rank_, {floats(weights_), kLanes, 1}, of_draws, sums);
   }
 
  private:
-  void make_noise(int64_t first) {
-    const Bits low = Bits{} + uint32_t(row_), high = Bits{} + uint32_t(row_ >> 32);
-    draw_noise(job_.steering.seed, low, high, lane_numbers() + uint32_t(first), directions_.rows,
-               job_.steering.noise, noise_);
-  }
-
   const Smooth& job_;
-  const Matrix& directions_;
-  Buffer<Floats> noise_;
-  int64_t row_;
-  const float* logits_;
+  const Block& directions_;
+  const int64_t rank_;
+  const Buffer<Floats> means_;
+  Floats* const weights_;
+  Slots slots_;
+  Bits offsets_;
 };
 
 }  // namespace

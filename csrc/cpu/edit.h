@@ -1,147 +1,159 @@
 // The gated low-rank edit. Each tile of rows is scored, edited and written while it is in cache.
 #pragma once
 
-#include "cpu/kernels.h"
-#include "cpu/noise.h"
-#include "cpu/products.h"
+#include "cpu/steering.h"
 
 namespace ff {
 namespace {
 
-// A NaN score is gated, so that it spreads as it does in h - h U U^T.
-FF_INLINE bool is_gated(float score, const Steering& steering) {
-  return !(score < steering.threshold);
-}
-
-FF_INLINE bool is_moved(float first_coordinate, const Steering& steering) {
-  return steering.edit_all || is_gated(__builtin_fabsf(first_coordinate), steering);
-}
-
 // The d x k matrix whose transpose `view` is, or nothing unless it can be used where it lies.
 inline View untransposed(const View& view) {
-  return view.dims == 1 && is_ready(transposed(view)) ? transposed(view) : View();
+  return view.dims == 1 && is_ready(transposed(view), Ends::ragged) ? transposed(view) : View();
 }
 
-// One thread's state.
+struct EditOperands {
+  Block a, b, center, shift, gate;
+  bool as_stored;  // a and b are d x k: for a row or two, transposing them costs the most
+};
+
+// One thread's state. E is the element of the rows.
+template <class E>
 class Editor {
  public:
-  struct Operands {
-    const Matrix &a, &b, &center, &shift, &gate;
-    bool as_stored;  // a and b are d x k: for a row or two, transposing them costs the most
-  };
-
-  Editor(const Edit& job, Operands operands, int64_t rows)
+  Editor(const Edit& job, const EditOperands& operands, int64_t capacity)
       : job_(job),
         m_(operands),
         rank_(job.a.rows),
-        tile_(job.h, m_.center, smaller<int64_t>(kTile, rows)),
-        weights_(kTile, rank_),
-        noise_(job.steering.noise != 0, rank_ + 1) {}
+        width_(width_of(job.h, Ends::ragged)),
+        project_(m_.center, width_, capacity),
+        weights_(capacity, rank_) {}
 
-  void edit_tile(int64_t first, int count) {
-    if (!job_.replay) tile_.read(first, count);
-    bool gated[kTile];
-    score(first, count, gated);
-
-    const float *raw[kTile], *centered[kTile];
-    float* out[kTile];
-    int64_t rows[kTile];
-    bool noisy[kTile];
-    const bool direct = is_ready(job_.out), edit_all = job_.steering.edit_all;
-    int edited = 0, done = 0;  // the rows before `done` are copied or listed
-    for (int i = 0; i < count; ++i) {
-      if (!gated[i] && !edit_all) continue;
-      if (done < i) copy_rows(job_.h, job_.out, first + done, i - done, tile_.spare(done));
-      done = i + 1;
-      if (job_.replay) tile_.read_one(first, i);
-      raw[edited] = tile_.raw[i], centered[edited] = tile_.centered[i];
-      out[edited] =
-          direct ? reinterpret_cast<float*>(row_address(job_.out, first + i)) : tile_.spare(i);
-      rows[edited] = first + i, noisy[edited++] = gated[i];
-    }
-
-    if (done < count) copy_rows(job_.h, job_.out, first + done, count - done, tile_.spare(done));
-    if (!edited) return;
-    find_coordinates(centered, edited);
-    const float gain = job_.steering.gain;
-    for (int64_t i = 0; i < edited * rank_; ++i) weights_[i] *= gain;
-    if (job_.steering.noise != 0) add_noise(rows, noisy, edited);
-    move_rows(raw, edited, out);
-    for (int i = 0; i < edited; ++i) {
-      if (m_.shift) add_rows(out[i], out[i], m_.shift[0], m_.shift.width);
-      if (!direct) write_row(job_.out, rows[i], out[i]);
-    }
+  // `from` and `to` hold the rows that start at `first`, and may be the same.
+  void edit_tile(int64_t first, int count, const E* from, int64_t from_stride, E* to,
+                 int64_t to_stride) {
+    const Picked moved = pick(first, {from, count, from_stride});
+    if (from != to) copy_others(moved, count, from, from_stride, to, to_stride);
+    if (!moved.count) return;
+    const Addresses<const E> x = moved.of(from, from_stride);
+    const Addresses<E> out = moved.of(to, to_stride);
+    if (m_.as_stored) return move_as_stored(moved, x, out);
+    const int busy = 2 * moved.count > count ? count : 0;  // else there is no time to look ahead
+    project_(x, m_.a, {weights_, rank_}, {job_.out, first, busy});
+    steer(job_.steering, moved, rank_, {weights_, rank_});
+    combine(x.rows, x.count, {weights_, rank_, 1, m_.shift.data}, m_.b, out.rows,
+            {job_.h, first + count, busy});
   }
 
  private:
-  void score(int64_t first, int count, bool* gated) const {
-    if (job_.replay) return void(memcpy(gated, job_.flags + first, count));
-    float scores[kTile] = {};
-    if (m_.gate) dots(tile_.centered, count, m_.gate, 1, scores, 1);
-    for (int i = 0; i < count; ++i)
-      gated[i] = is_gated(job_.gate.data ? scores[i] : __builtin_fabsf(scores[i]), job_.steering);
-    if (job_.flags) memcpy(job_.flags + first, gated, count);
+  Picked pick(int64_t first, const Addresses<const E>& x) {
+    const Steering steering = job_.steering;
+    const bool replay = job_.replay, signed_score = job_.gate.data;
+    uint8_t* flags = job_.flags ? job_.flags + first : nullptr;
+    float scores[kMostRows] = {};
+    if (m_.gate && !replay) project_(x, m_.gate, {scores, 1});
+    Picked moved(first);
+    for (int i = 0, count = x.count; i < count; ++i) {
+      const bool gated =
+          replay ? flags[i]
+                 : is_gated(signed_score ? scores[i] : __builtin_fabsf(scores[i]), steering);
+      if (flags && !replay) flags[i] = gated;
+      moved.add_if(gated | steering.edit_all, i, gated);
+    }
+    return moved;
   }
 
-  void find_coordinates(const float* const* x, int count) {
-    if (!m_.as_stored) return dots(x, count, m_.a, rank_, weights_, rank_);
-    for (int i = 0; i < count; ++i) {
-      float* own = clear(weights_ + i * rank_, rank_);
-      combine(&own, 1, {x[i], 0, 1}, m_.a, &own);
-    }
+  void copy_others(const Picked& moved, int count, const E* from, int64_t from_stride, E* to,
+                   int64_t to_stride) const {
+    const bool joined = from_stride == width_ && to_stride == width_;
+    for (int i = 0, row = 0; moved.count < count && i <= moved.count; ++i, ++row)
+      for (const int end = i < moved.count ? moved.places[i] : count, run = joined ? end - row : 1;
+           row < end; row += run)
+        memcpy(to + row * to_stride, from + row * from_stride, run * width_ * sizeof(E));
   }
 
-  void move_rows(const float* const* x, int count, float* const* out) {
-    if (!m_.as_stored) return combine(x, count, {weights_, rank_, 1}, m_.b, out);
-    const int64_t width = padded(job_.h.width);
-    const Buffer<> move(1, width);
-    store(move + width - kLanes, Floats{});
-    for (int i = 0; i < count; ++i) {
-      const float* own = weights_ + i * rank_;
-      dots(&own, 1, m_.b, m_.b.rows, move, 0);
-      add_rows(out[i], x[i], move, width);
-    }
-  }
-
-  // One draw for each noisy row, a row to a lane.
-  void add_noise(const int64_t* rows, const bool* noisy, int count) {
-    for (int i = 0; i < count;) {
-      Bits low{}, high{};
-      int owner[kLanes], lanes = 0;
-      for (; i < count && lanes < kLanes; ++i)
-        if (noisy[i]) low[lanes] = rows[i], high[lanes] = rows[i] >> 32, owner[lanes++] = i;
-      if (!lanes) return;
-      draw_noise(job_.steering.seed, low, high, Bits{}, rank_, job_.steering.noise, noise_);
-      for (int lane = 0; lane < lanes; ++lane)
-        for (int64_t j = 0; j < rank_; ++j) weights_[owner[lane] * rank_ + j] += noise_[j][lane];
-    }
+  void move_as_stored(const Picked& moved, const Addresses<const E>& x, const Addresses<E>& out) {
+    const Addresses<const float> centered = project_.center(x);
+    const Addresses<float> weights(weights_, x.count, rank_);
+    const Block flat{centered.rows[0], x.count, width_, spaced(width_)};
+    combine(nullptr, x.count, {flat.data, flat.stride, 1}, m_.a, weights.rows);
+    steer(job_.steering, moved, rank_, {weights_, rank_});
+    const Buffer<> moves(x.count, width_);
+    dots<float>(weights.rows, x.count, m_.b, {moves, width_});
+    const float one = 1;
+    for (int i = 0; i < x.count; ++i)
+      combine(x.rows + i, 1, {&one, 0, 0, m_.shift.data}, {moves + i * width_, 1, width_, 0},
+              out.rows + i);
   }
 
   const Edit& job_;
-  const Operands m_;
-  const int64_t rank_;
-  Tile tile_;
-  Buffer<> weights_;
-  Buffer<Floats> noise_;
+  const EditOperands& m_;
+  const int64_t rank_, width_;
+  Projector project_;
+  const Buffer<> weights_;
 };
+
+// Narrow rows share a tile's fixed costs, and a basis that outgrows the cache is read less often.
+inline int64_t rows_to_edit(const Edit& job) {
+  const int64_t width = job.h.width;
+  return width <= 96                                      ? kMostRows
+         : width <= 192 || job.a.rows * width > 8 * kInL1 ? 2 * kTile
+                                                          : kTile;
+}
+
+inline double cost_of_edit(const Edit& job) { return job.h.width * (2.0 * job.a.rows + 4) + 200; }
+
+template <class E>
+void edit_where_they_lie(const Edit& job, const EditOperands& operands) {
+  const int64_t size = rows_to_edit(job);
+  const auto stride = [](const View& view) { return row_stride(view) / int64_t{sizeof(E)}; };
+  in_parallel(job.h.rows, cost_of_edit(job), [&](int64_t begin, int64_t end) {
+    Editor<E> editor(job, operands, smaller(size, end - begin));
+    for (; begin < end; begin += size)
+      editor.edit_tile(begin, smaller(size, end - begin),
+                       reinterpret_cast<E*>(row_address(job.h, begin)), stride(job.h),
+                       reinterpret_cast<E*>(row_address(job.out, begin)), stride(job.out));
+  });
+}
+
+inline void edit_copies(const Edit& job, const EditOperands& operands) {
+  const int64_t size = job.h.width <= 1024 ? kMostRows : 16, stride = spaced(job.h.width);
+  in_parallel(job.h.rows, cost_of_edit(job), [&](int64_t begin, int64_t end) {
+    const int64_t capacity = smaller(size, end - begin);
+    Editor<float> editor(job, operands, capacity);
+    const Buffer<> tile(capacity, stride);
+    for (; begin < end; begin += size) {
+      const int count = smaller(size, end - begin);
+      read_rows(job.h, begin, count, tile, stride);
+      editor.edit_tile(begin, count, tile, stride, tile, stride);
+      write_rows(job.out, begin, count, tile, stride);
+    }
+  });
+}
 
 void edit(const Edit& job) {
   const bool reused = job.h.rows > 2 * kTile;
   const bool symmetric = job.a.data == job.b.data && job.a.step == job.b.step &&
                          job.a.type == job.b.type && row_address(job.a, 1) == row_address(job.b, 1);
   const View stored_a = untransposed(job.a), stored_b = untransposed(job.b);
-  const bool as_stored = job.h.rows <= 2 && job.a.rows >= 16 && stored_a.data && stored_b.data;
-  const Matrix a(as_stored ? stored_a : job.a, reused);
-  const Matrix b(symmetric ? View() : as_stored ? stored_b : job.b, reused);
-  View direction = job.gate;
-  if (!direction.data && job.steering.threshold > 0) direction = job.a, direction.rows = 1;
-  const Matrix center(job.center), shift(job.shift), gate(direction);
-  const double cost = job.h.width * (2.0 * job.a.rows + 4);
-  in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
-    Editor editor(job, {a, symmetric ? a : b, center, shift, gate, as_stored}, end - begin);
-    for (; begin < end; begin += kTile)
-      editor.edit_tile(begin, smaller<int64_t>(kTile, end - begin));
-  });
+  const bool as_stored = job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes &&
+                         stored_a.data && stored_b.data;
+  const Matrix a(as_stored ? stored_a : job.a, Ends::ragged, reused);
+  const Matrix b(symmetric ? View() : as_stored ? stored_b : job.b, Ends::ragged, reused);
+  const bool along_a = !job.gate.data && job.steering.threshold > 0;
+  const Matrix center(job.center, Ends::ragged), shift(job.shift, Ends::ragged),
+      gate(along_a && as_stored ? rows_of(job.a, 0, 1) : job.gate, Ends::ragged);
+  const EditOperands operands{a,
+                              symmetric ? a : b,
+                              center,
+                              shift,
+                              along_a && !as_stored ? a.part(0, 1) : Block(gate),
+                              as_stored};
+  if (job.h.type != job.out.type || !is_usable(job.h, Ends::ragged) ||
+      !is_usable(job.out, Ends::ragged))
+    return edit_copies(job, operands);
+  if (job.h.type == Type::bf16) return edit_where_they_lie<Half<Type::bf16>>(job, operands);
+  if (job.h.type == Type::f16) return edit_where_they_lie<Half<Type::f16>>(job, operands);
+  edit_where_they_lie<float>(job, operands);
 }
 
 }  // namespace

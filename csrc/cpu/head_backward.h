@@ -1,120 +1,102 @@
-// The gradient of smoothing, taken on through the head and the projection to h, for few rows or a
-// small head.
+// The gradient of smoothing, taken on to h and to the head, for few rows or a small head.
 #pragma once
 
 #include "cpu/head.h"
+#include "cpu/multiply.h"
 #include "cpu/smooth_backward.h"
 
 namespace ff {
 namespace {
 
-// out[r] = grad[r] @ weight, in one pass over the weights, in their own dtype. Threads take
-// columns, so sums keep their order.
-inline void back_through_head(const Matrix& grad, const View& weight, const float* zeros,
-                              float* const* out, bool cached) {
-  constexpr int64_t kColumns = 256, kClasses = 24;  // a block of weights that fits in L1
-  const int64_t rows = grad.rows, d = weight.width, classes = weight.rows;
-  const double cost = (rows + 4.0) * classes * kColumns;
-  in_parallel((d + kColumns - 1) / kColumns, cost, [&](int64_t begin, int64_t end) {
-    // Weights that come from memory are best read in long runs.
-    for (const int64_t span = cached ? 1 : end - begin; begin < end; begin += span) {
-      const float* start[kFewRows];
-      float* own[kFewRows];
-      for (int64_t i = 0; i < rows; ++i) start[i] = zeros, own[i] = out[i] + begin * kColumns;
-      View columns = weight;
-      columns.data += begin * kColumns * weight.step;
-      columns.width = smaller(span * kColumns, d - begin * kColumns);
-      for (int64_t c = 0; c < classes; c += kClasses) {
-        const Matrix part(rows_of(columns, c, smaller(kClasses, classes - c)));
-        combine(c ? own : start, rows, {grad[0] + c, grad.stride, 1}, part, own);
-      }
-    }
-  });
-}
-
 inline bool was_moved(const SmoothHeadBackward& job, int64_t row) {
   return is_moved(load<float>(row_address(job.coordinates, row)), job.steering);
 }
 
-// One thread's state: writes the gradient of h for some rows, from that of their logits.
-class Returner {
- public:
-  Returner(const SmoothHeadBackward& job, const View& weight, const Matrix& basis, int64_t capacity)
-      : job_(job),
-        weight_(weight),
-        basis_(basis),
-        stride_(spaced(weight.width)),
-        rows_(capacity + 1, stride_),
-        weights_(capacity, basis.rows),
-        zeros_(clear(rows_ + capacity * stride_, stride_)) {}
-
-  void return_rows(int64_t first, const Matrix& of_logits) {
-    float *own[kFewRows], *moved[kFewRows];
-    int64_t moving = 0;
-    for (int64_t i = 0; i < of_logits.rows; ++i) {
-      own[i] = rows_ + i * stride_;
-      if (was_moved(job_, first + i)) moved[moving++] = own[i];
-    }
-    back_through_head(of_logits, weight_, zeros_, own, job_.grad.rows > kFewRows);
-    if (const int64_t rank = basis_.rows; moving) {
-      dots(moved, moving, basis_, rank, weights_, rank);
-      for (int64_t i = 0; i < moving * rank; ++i) weights_[i] *= job_.steering.gain;
-      combine(moved, moving, {weights_, rank, 1}, basis_, moved);
-    }
-    for (int64_t i = 0; i < of_logits.rows; ++i) write_row(job_.of_h, first + i, own[i]);
-  }
-
- private:
-  const SmoothHeadBackward& job_;
-  const View& weight_;
-  const Matrix& basis_;
-  const int64_t stride_;
-  const Buffer<> rows_, weights_;
-  const float* const zeros_;
-};
-
-// Threads take the rows' draws, and then the weights' columns.
-inline void return_few_rows(SmoothHeadBackward job) {
-  const int64_t rows = job.out.rows, classes = job.out.width;
-  const Buffer<> own(job.out.data ? 0 : rows, padded(classes));
-  if (!job.out.data) {
-    job.out = view_of(own, rows, classes, padded(classes));
-    smooth_backward(job);
-  }
-  bool moved = false;
-  for (int64_t row = 0; row < rows; ++row) moved |= was_moved(job, row);
-  const Matrix basis(moved ? job.basis : View());
-  Returner(job, job.weight, basis, rows).return_rows(0, Matrix(job.out));
+// The rows reached the head through the projection, so their gradient goes back through it.
+inline void project_back(const SmoothHeadBackward& job, const Block& basis, int64_t first,
+                         const Addresses<float>& rows, int64_t stride) {
+  Picked moved(first);
+  for (int i = 0; i < rows.count; ++i) moved.add_if(was_moved(job, first + i), i, false);
+  if (!moved.count) return;
+  const Addresses<float> own = moved.of(rows.rows[0], stride);
+  const Buffer<> weights(own.count, basis.rows);
+  dots<float>(own.rows, own.count, basis, {weights, basis.rows});
+  steer(job.steering, moved, basis.rows, {weights, basis.rows});
+  combine(own.rows, own.count, {weights, basis.rows, 1}, basis, own.rows);
 }
 
-// Unless the caller wants it, the logits' gradient never leaves the cache.
-inline void return_many_rows(const SmoothHeadBackward& job) {
-  const Matrix basis(job.basis, true), directions(job.directions, true), weight(job.weight, true);
-  const View weights = weight.view();
-  const int64_t size = rows_under(weight), stride = spaced(job.grad.width);
+inline void return_few_rows(const SmoothHeadBackward& job, const Block& of_logits) {
+  bool moved = false;
+  for (int64_t row = 0; row < of_logits.rows; ++row) moved |= was_moved(job, row);
+  const Matrix basis(moved ? job.basis : View(), Ends::ragged);
+  const auto finish = [&](int64_t first, const Addresses<float>& rows, int64_t stride) {
+    project_back(job, basis, first, rows, stride);
+    write_rows(job.of_h, first, rows.count, rows.rows[0], stride);
+  };
+  multiply(of_logits.rows, {of_logits.data, of_logits.stride, 1}, job.weight,
+           job.weight.width * (2.0 * basis.rows + 4), finish);
+}
+
+// Unless it is `given`, the logits' gradient never leaves the cache.
+inline void return_many_rows(const SmoothHeadBackward& job, const Block& given) {
+  const Matrix basis(job.basis, Ends::ragged, true), directions(job.directions, Ends::padded, true),
+      weight(job.weight, Ends::ragged, job.grad.rows > kWorthACopy);
+  const int64_t size = rows_under(job.weight), width = directions.width;
+  const bool direct = is_ready(job.of_h, Ends::ragged);
+  const int64_t stride = direct ? row_stride(job.of_h) / 4 : spaced(weight.width);
   const double cost =
       cost_of_draws(job, basis.rows) + weight.width * (weight.rows + 2.0 * basis.rows);
   in_parallel(job.grad.rows, cost, [&](int64_t begin, int64_t end) {
     Spreader spreader(job, directions);
-    Returner returner(job, weights, basis, size);
-    const Buffer<> of_logits(size, stride);
+    const Buffer<> spread(given ? 0 : size, width), spare(direct ? 0 : size, stride);
     for (; begin < end; begin += size) {
       const int64_t count = smaller(size, end - begin);
-      for (int64_t i = 0; i < count; ++i) {
-        float* own = of_logits + i * stride;
-        if (job.out.data)
-          read_row(job.out, begin + i, own);
-        else
-          spreader.spread_row(begin + i, own, nullptr);
-      }
-      returner.return_rows(begin, Matrix(view_of(of_logits, count, directions.width, stride)));
+      if (!given) spreader.spread_rows(begin, count, spread, nullptr);
+      const Addresses<float> rows(
+          direct ? reinterpret_cast<float*>(row_address(job.of_h, begin)) : spare, count, stride);
+      multiply_tile(rows, job.grad.rows, {given ? given[begin] : spread, width, 1}, weight.view(),
+                    {job.of_h, direct ? begin + size : begin, size});
+      project_back(job, basis, begin, rows, stride);
+      if (!direct) write_rows(job.of_h, begin, count, spare, stride);
     }
   });
 }
 
+// of_logits.T @ h + of_directions.T @ basis, in float32: along the basis the two terms cancel.
+inline void weight_gradient(const SmoothHeadBackward& job, const Block& of_logits,
+                            const Block& of_directions) {
+  const Matrix basis(job.basis, Ends::ragged);
+  const auto finish = [&](int64_t first, const Addresses<float>& rows, int64_t stride) {
+    combine(rows.rows, rows.count, {of_directions.data + first, 1, of_directions.stride}, basis,
+            rows.rows, {job.of_weight, first, rows.count});
+    write_rows(job.of_weight, first, rows.count, rows.rows[0], stride);
+  };
+  multiply(job.weight.rows, {of_logits.data, 1, of_logits.stride}, job.h,
+           basis.width * (basis.rows + 4.0), finish);
+}
+
+inline void bias_gradient(const View& of_bias, const Block& of_logits) {
+  const float one = 1;
+  multiply(
+      1, {&one, 0, 0}, of_logits.view(), 0,
+      [&](int64_t, const Addresses<float>& sums, int64_t) { write_row(of_bias, 0, sums.rows[0]); });
+}
+
 void smooth_head_backward(const SmoothHeadBackward& job) {
-  if (job.out.data) smooth_backward(job);
-  if (job.of_h.data) job.grad.rows <= kFewRows ? return_few_rows(job) : return_many_rows(job);
+  const int64_t rows = job.grad.rows, classes = job.grad.width, width = padded(classes);
+  const bool few = has_few_rows(rows, job.weight), trained = job.of_weight.data || job.of_bias.data;
+  if (!few && !trained) return job.of_h.data ? return_many_rows(job, {}) : void();
+  const int64_t rank = job.of_weight.data ? job.basis.rows : 0;
+  const Buffer<> found(rows + rank, width);
+  for (int64_t row = 1; row <= rows; ++row) store(found + row * width - kLanes, Floats{});
+  SmoothBackward spread = job;
+  spread.out = view_of(found, rows, classes, width);
+  if (rank) spread.of_directions = view_of(found + rows * width, rank, classes, width);
+  smooth_backward(spread);
+  const Block of_logits{found, rows, width, width};
+  if (job.of_h.data) few ? return_few_rows(job, of_logits) : return_many_rows(job, of_logits);
+  if (job.of_weight.data) weight_gradient(job, of_logits, {of_logits[rows], rank, width, width});
+  if (job.of_bias.data) bias_gradient(job.of_bias, of_logits);
 }
 
 }  // namespace

@@ -48,17 +48,18 @@ struct SmoothBackward : SmoothLogits {
   View of_directions;  // optional
 };
 
-constexpr int64_t kFewRows = 48;  // up to here, smooth_head suits a head of any size
+constexpr int64_t kFewRows = 192;  // up to here, smooth_head suits a head of any size
 
 struct SmoothHead : Smooth {
   View h, basis, center, weight, bias;  // basis is k rows of d
   Kept kept;                            // optional
 };
 
-// Here `out` may have a shape and no data.
+// Here `out` has a shape and no data.
 struct SmoothHeadBackward : SmoothBackward {
   View weight, basis;
-  View of_h;  // optional
+  View of_h, of_weight, of_bias;  // each optional
+  View h;                         // for `of_weight`
 };
 
 struct Aggregate {

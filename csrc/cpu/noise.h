@@ -7,22 +7,53 @@
 namespace ff {
 namespace {
 
+// A vector of words, each in the low half of 64 bits. The high halves hold what a product left.
+struct WideBits {
+  Longs even, odd;
+};
+
+FF_INLINE WideBits operator^(WideBits a, WideBits b) { return {a.even ^ b.even, a.odd ^ b.odd}; }
+FF_INLINE WideBits operator^(WideBits a, uint32_t b) { return {a.even ^ b, a.odd ^ b}; }
+
+FF_INLINE void multiply_wide(WideBits x, uint32_t factor, WideBits& high, WideBits& low) {
+  low = {multiply_low(x.even, factor), multiply_low(x.odd, factor)};
+  high = {low.even >> 32, low.odd >> 32};
+}
+
+FF_INLINE void philox(Bits (&words)[4], uint64_t seed) {
+  WideBits wide[4];
+  FF_UNROLL
+  for (int i = 0; i < 4; ++i) wide[i] = {(Longs)words[i], (Longs)words[i] >> 32};
+  philox(wide, seed);
+  FF_UNROLL
+  for (int i = 0; i < 4; ++i) words[i] = (Bits)((wide[i].even & 0xFFFFFFFF) | wide[i].odd << 32);
+}
+
 FF_INLINE Floats uniform(Bits word) { return (to_floats((Ints)(word >> 9)) + 0.5f) * 0x1p-23f; }
 
-// Each lane is one (row, draw). Writes a vector for each direction, in whole pairs.
-inline void draw_noise(uint64_t seed, Bits row_low, Bits row_high, Bits draw, int64_t rank,
-                       float deviation, Floats* out) {
-  for (int64_t group = 0; 4 * group < rank; ++group, out += 4) {
-    Bits words[4] = {draw, Bits{} + static_cast<uint32_t>(group), row_low, row_high};
+// Which draw of which row each lane makes.
+struct Slots {
+  FF_INLINE void set_row(int lane, int64_t row) { row_low[lane] = row, row_high[lane] = row >> 32; }
+
+  Bits row_low{}, row_high{}, draw{};
+};
+
+// Writes a vector for each direction, in whole fours. Each step is a long chain, so it is taken for
+// every direction before the next.
+FF_APART void draw_noise(uint64_t seed, const Slots& slots, int64_t rank, float deviation,
+                         Floats* out) {
+  for (int64_t j = 0; j < rank; j += 4) {
+    Bits words[4] = {slots.draw, Bits{} + static_cast<uint32_t>(j / 4), slots.row_low,
+                     slots.row_high};
     philox(words, seed);
     FF_UNROLL
-    for (int pair = 0; pair < 4; pair += 2) {
-      if (4 * group + pair >= rank) return;
-      const Floats radius = deviation * square_root(-2 * logarithm(uniform(words[pair])));
-      Floats cosine, sine;
-      unit_circle(uniform(words[pair + 1]), cosine, sine);
-      out[pair] = radius * cosine, out[pair + 1] = radius * sine;
-    }
+    for (int i = 0; i < 4; ++i) out[j + i] = uniform(words[i]);
+  }
+  for (int64_t j = 0; j < rank; j += 2) out[j] = deviation * square_root(-2 * logarithm(out[j]));
+  for (int64_t j = 0; j < rank; j += 2) {
+    Floats cosine, sine;
+    unit_circle(out[j + 1], cosine, sine);
+    out[j + 1] = out[j] * sine, out[j] *= cosine;
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/rows.h"
+#include "cpu/matrix.h"
 #include "cpu/softmax.h"
 
 namespace ff {
@@ -54,10 +54,10 @@ class Pool {
     return log_mean(samples, true);
   }
 
-  // The same from each class's probabilities, summed in any lanes. Null if they underflowed.
-  const float* from_probabilities(const Floats* sums, int64_t samples) {
-    store(total_ + width_ - kLanes, Floats{});
-    for (int64_t c = 0; c < classes_; ++c) total_[c] = reduce(sums[c], kAdd);
+  // The same from the sum of the softmaxes, which `fill(row)` writes. Null if they underflowed.
+  template <class Fill>
+  const float* from_probabilities(int64_t samples, Fill fill) {
+    fill(total_);
     return underflowed() ? nullptr : log_mean(samples, false);
   }
 
@@ -81,7 +81,7 @@ class Pool {
     const int64_t width = width_;
     const float peak = peak_of(draws_[0], width);
     bool in_range = true;
-    in_blocks<4>(count, [&](int64_t first, auto block) __attribute__((always_inline)) {
+    in_blocks<4>(count, [&](int64_t first, auto block) FF_INLINED {
       constexpr int N = decltype(block)::value;
       float *rows[N], scales[N];
       Floats sums[N] = {};
@@ -118,7 +118,7 @@ class Pool {
       Floats peak = before;
       for (int draw = 0; draw < count; ++draw) peak = larger(load(draws_[draw] + i), peak);
       Floats sum = load(total_ + i) * exponential(before - peak);
-      in_blocks<4>(count, [&](int64_t first, auto block) __attribute__((always_inline)) {
+      in_blocks<4>(count, [&](int64_t first, auto block) FF_INLINED {
         Floats terms[decltype(block)::value];
         FF_UNROLL
         for (int n = 0; n < block.value; ++n) terms[n] = load(draws_[first + n] + i) - peak;

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 
 #include <new>
-#include <stdexcept>
+#include <utility>
 
 namespace ff {
 namespace {
@@ -12,6 +12,18 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, Range
 ParallelFor parallel_for = nullptr;
 constexpr std::align_val_t kCacheLine{64};
 constexpr uintptr_t kSpan = 64 << 10;  // whole pages, at each size that Linux gives them
+
+// Each thread's scratch memory. Asking malloc would take a good part of a small call.
+thread_local struct Arena {
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int64_t kBytes = 0;  // the sanitizer knows the size only of what is allocated
+#else
+  static constexpr int64_t kBytes = 1 << 20;
+#endif
+  ~Arena() { ::operator delete(start, kCacheLine); }
+  char* start = nullptr;
+  int64_t used = 0;
+} arena;
 
 // One call maps new pages in half the time of a fault for each. Pages in use are left alone.
 [[maybe_unused]] void map_ahead([[maybe_unused]] uintptr_t start, [[maybe_unused]] uintptr_t end) {
@@ -41,10 +53,21 @@ void run_in_parallel(int64_t count, int64_t grain, RangeTask task, void* context
 void* allocate(int64_t count, int64_t size) {
   int64_t bytes;
   if (count < 0 || __builtin_mul_overflow(count, size, &bytes)) throw std::bad_alloc();
-  return ::operator new(bytes, kCacheLine);
+  Arena& own = arena;
+  if (bytes > Arena::kBytes - own.used) return ::operator new(bytes, kCacheLine);
+  if (!own.start) own.start = static_cast<char*>(::operator new(Arena::kBytes, kCacheLine));
+  return own.start + std::exchange(own.used, own.used + (bytes + 63) / 64 * 64);
 }
 
-void release(void* memory) { ::operator delete(memory, kCacheLine); }
+void release(void* memory) {
+  Arena& own = arena;
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(memory) - reinterpret_cast<uintptr_t>(own.start);
+  if (own.start && offset < Arena::kBytes)
+    own.used = offset;
+  else
+    ::operator delete(memory, kCacheLine);
+}
 
 void prepare_pages([[maybe_unused]] const View& output) {
 #ifdef MADV_HUGEPAGE

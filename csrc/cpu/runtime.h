@@ -13,7 +13,8 @@ using RangeTask = void (*)(int64_t begin, int64_t end, void* context);
 void use_thread_pool(uintptr_t address);
 void run_in_parallel(int64_t count, int64_t grain, RangeTask task, void* context);
 
-void* allocate(int64_t count, int64_t size);  // aligned to a cache line; throws std::bad_alloc
+// Aligned to a cache line; throws std::bad_alloc. A thread releases the latest first.
+void* allocate(int64_t count, int64_t size);
 void release(void* memory);
 
 // First writes to a large new tensor cost more in page faults than in bandwidth.

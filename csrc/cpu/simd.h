@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(FF_AVX512) || defined(FF_AVX2) || defined(__SSE2__)
 #include <immintrin.h>
@@ -12,6 +13,8 @@
 #endif
 
 #define FF_INLINE inline __attribute__((always_inline))
+#define FF_INLINED __attribute__((always_inline))  // for a lambda
+#define FF_APART __attribute__((noinline))
 #define FF_UNROLL _Pragma("GCC unroll 16")
 
 namespace ff {
@@ -53,6 +56,9 @@ FF_INLINE void store(void* to, V value) {
   static_cast<Unaligned<V>*>(to)->value = value;
 }
 
+// Between rows whose stores overlap. GCC's unroll-and-jam overlooks that, and reorders them.
+FF_INLINE void keep_stores_in_order() { asm volatile("" ::: "memory"); }
+
 template <class T>
 FF_INLINE T larger(T a, T b) {
   return a > b ? a : b;
@@ -73,6 +79,7 @@ FF_INLINE Floats smaller(Floats a, Floats b) { return (Floats)_mm256_min_ps((__m
 
 FF_INLINE int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
 FF_INLINE Floats splat(float value) { return value - Floats{}; }
+FF_INLINE float* floats(Floats* vectors) { return reinterpret_cast<float*>(vectors); }
 FF_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
 FF_INLINE Bits lane_numbers() {
@@ -83,14 +90,40 @@ FF_INLINE Bits lane_numbers() {
 #ifdef __clang__
 #define FF_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define FF_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, VectorOf<int32_t, 4>::type{__VA_ARGS__})
+#define FF_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
 #endif
 
-FF_INLINE void transpose(Quad (&q)[4]) {
-  const Quad a = FF_SHUFFLE(q[0], q[1], 0, 4, 1, 5), b = FF_SHUFFLE(q[0], q[1], 2, 6, 3, 7);
-  const Quad c = FF_SHUFFLE(q[2], q[3], 0, 4, 1, 5), d = FF_SHUFFLE(q[2], q[3], 2, 6, 3, 7);
-  q[0] = FF_SHUFFLE(a, c, 0, 1, 4, 5), q[1] = FF_SHUFFLE(a, c, 2, 3, 6, 7);
-  q[2] = FF_SHUFFLE(b, d, 0, 1, 4, 5), q[3] = FF_SHUFFLE(b, d, 2, 3, 6, 7);
+template <int... From, int... Lane>
+FF_INLINE Floats mix_lanes(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  constexpr int from[] = {From / 4 * kLanes + From % 4 ...};
+  return FF_SHUFFLE(a, b, from[Lane % 4] + Lane / 4 * 4 ...);
+}
+
+// Shuffles each four lanes alike: 0 to 3 name those of a, and 4 to 7 those of b.
+template <int... From>
+FF_INLINE Floats mix(Floats a, Floats b) {
+  return mix_lanes<From...>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Of each four lanes.
+FF_INLINE void transpose(Floats (&v)[4]) {
+  const Floats a = mix<0, 4, 1, 5>(v[0], v[1]), b = mix<2, 6, 3, 7>(v[0], v[1]);
+  const Floats c = mix<0, 4, 1, 5>(v[2], v[3]), d = mix<2, 6, 3, 7>(v[2], v[3]);
+  v[0] = mix<0, 1, 4, 5>(a, c), v[1] = mix<2, 3, 6, 7>(a, c);
+  v[2] = mix<0, 1, 4, 5>(b, d), v[3] = mix<2, 3, 6, 7>(b, d);
+}
+
+// A vector whose lanes 4i to 4i + 3 are quad(i).
+template <class Quads>
+FF_INLINE Floats join(Quads quad) {
+#if defined(FF_AVX512)
+  const __m512 low = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return (Floats)_mm512_insertf32x4(_mm512_insertf32x4(low, quad(2), 2), quad(3), 3);
+#elif defined(FF_AVX2)
+  return (Floats)_mm256_set_m128(quad(1), quad(0));
+#else
+  return quad(0);
+#endif
 }
 
 // Combines the two halves of a vector until four lanes are left.
@@ -117,6 +150,13 @@ FF_INLINE float reduce(Floats value, Combine combine) {
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr auto kMax = [](auto a, auto b) { return larger(a, b); };
 constexpr auto kMin = [](auto a, auto b) { return smaller(a, b); };
+
+// The sums of four vectors.
+FF_INLINE Quad sum_each(const Floats* v) {
+  const Floats a = mix<0, 4, 1, 5>(v[0], v[1]) + mix<2, 6, 3, 7>(v[0], v[1]);
+  const Floats b = mix<0, 4, 1, 5>(v[2], v[3]) + mix<2, 6, 3, 7>(v[2], v[3]);
+  return fold_to_quad(mix<0, 1, 4, 5>(a, b) + mix<2, 3, 6, 7>(a, b), kAdd);
+}
 
 FF_INLINE Floats square_root(Floats x) {
 #if defined(FF_AVX512)
@@ -149,24 +189,22 @@ FF_INLINE Ints from_bits(uint32_t bits) {
   return (load<Bits>(powers) & bits) == load<Bits>(powers);
 }
 
-// The high and low words of the 64-bit products x * factor.
-FF_INLINE void multiply_wide(Bits x, uint32_t factor, Bits& high, Bits& low) {
-#if defined(FF_AVX512) || defined(FF_AVX2) || defined(__SSE2__)
-  using Longs = VectorOf<uint64_t, kLanes / 2>::type;
-  const auto times = [factors = Bits{} + factor](Longs value) {
+using Longs = VectorOf<uint64_t, kLanes / 2>::type;
+
+// The 64-bit products of `factor` and the low word of each lane.
+FF_INLINE Longs multiply_low(Longs x, uint32_t factor) {
+  [[maybe_unused]] const Longs factors = Longs{} + factor;
 #if defined(FF_AVX512)
-    return (Longs)_mm512_mul_epu32((__m512i)value, (__m512i)factors);
+  return (Longs)_mm512_mul_epu32((__m512i)x, (__m512i)factors);
 #elif defined(FF_AVX2)
-    return (Longs)_mm256_mul_epu32((__m256i)value, (__m256i)factors);
+  return (Longs)_mm256_mul_epu32((__m256i)x, (__m256i)factors);
+#elif defined(__SSE2__)
+  return (Longs)_mm_mul_epu32((__m128i)x, (__m128i)factors);
+#elif defined(__aarch64__)
+  return (Longs)vmull_n_u32(vmovn_u64((uint64x2_t)x), factor);
 #else
-    return (Longs)_mm_mul_epu32((__m128i)value, (__m128i)factors);
+  return (x & 0xFFFFFFFF) * factor;
 #endif
-  };
-  high = (Bits)((times((Longs)x) >> 32) | (times((Longs)x >> 32) & 0xFFFFFFFF00000000u));
-#else
-  for (int lane = 0; lane < kLanes; ++lane) high[lane] = uint64_t{x[lane]} * factor >> 32;
-#endif
-  low = x * factor;
 }
 
 }  // namespace

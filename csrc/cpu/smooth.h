@@ -1,99 +1,103 @@
 // Smoothing from the head's products, and pooling of stacked logits.
 #pragma once
 
-#include "cpu/draws.h"
+#include "cpu/lanes.h"
 #include "cpu/pool.h"
 
 namespace ff {
 namespace {
 
-FF_INLINE void keep(const View& optional, int64_t row, const float* values) {
-  if (optional.data) write_row(optional, row, values);
+FF_INLINE void keep(const View& optional, int64_t first, const Block& rows) {
+  if (optional.data) write_rows(optional, first, rows.rows, rows.data, rows.stride);
 }
 
-// One thread's state.
+// One thread's state. Without directions, the rows were moved before the head.
 class Smoother {
  public:
-  Smoother(const Smooth& job, const Matrix& directions, int64_t rank, const Kept& kept)
+  Smoother(const Smooth& job, const Block& directions, const Kept& kept)
       : job_(job),
         kept_(kept),
+        directions_(directions),
         width_(padded(job.out.width)),
-        along_(padded(rank)),
+        weights_(smaller(rows_to_smooth(job), job.out.rows), directions.rows),
         draws_(job, directions),
-        pool_(job.out.width, job.pooling) {}
+        lanes_(job, directions, draws_),
+        pool_(directions.rows && has_draws(job) ? job.out.width : 0, job.pooling) {}
 
-  // Overwrites `logits` and `coordinates`, whose rows are padded and lie end to end.
-  void smooth_rows(int64_t first, int64_t count, float* logits, float* coordinates) {
-    for (int64_t i = 0, tile = rows_at_once(job_); i < count; i += tile)
-      smooth_tile(first + i, smaller(tile, count - i), logits + i * width_,
-                  coordinates + i * along_);
+  // Overwrites `logits`, whose rows are padded and lie end to end.
+  void smooth_rows(int64_t first, float* logits, const Block& coordinates) {
+    for (int64_t i = 0, tile = rows_to_smooth(job_); i < coordinates.rows; i += tile)
+      smooth_tile(first + i, logits + i * width_,
+                  coordinates.part(i, smaller(tile, coordinates.rows - i)));
   }
-
-  // As many as stay in L1.
-  static int64_t rows_at_once(const Smooth& job) { return job.out.width <= 256 ? kTile : 1; }
 
  private:
-  void smooth_tile(int64_t first, int count, float* logits, float* coordinates) {
-    static_assert(kTile <= kMostSoftmaxes);
-    float* quiet[kTile];
-    int64_t quiet_rows[kTile];
-    int waiting = 0;
-    for (int i = 0; i < count; ++i) {
-      float *own = logits + i * width_, *position = coordinates + i * along_;
-      const bool noisy = is_noisy(*position, job_.steering);
-      keep(kept_.coordinates, first + i, position), keep(kept_.logits, first + i, own);
-      if (is_moved(*position, job_.steering)) draws_.start_row(first + i, own, position);
-      if (noisy) {
-        finish(first + i, pool_draws());
-      } else {
-        mask_padding(own, job_.out.width);
-        quiet[waiting] = own, quiet_rows[waiting++] = first + i;
-      }
+  void smooth_tile(int64_t first, float* logits, const Block& coordinates) {
+    const Block tile{logits, coordinates.rows, width_, width_};
+    keep(kept_.coordinates, first, coordinates), keep(kept_.logits, first, tile);
+    const Fates rows(job_, first, coordinates);
+    if (const int64_t rank = directions_.rows; rank && rows.moved_once.count) {
+      weigh(job_.steering, rows.moved_once, coordinates, rank, weights_);
+      const Addresses<float> moved = rows.moved_once.of(logits, width_);
+      combine(moved.rows, moved.count, {weights_, rank, 1}, directions_, moved.rows);
     }
-    if (job_.pooling == Pooling::probs) log_softmax(quiet, waiting, width_);
-    for (int i = 0; i < waiting; ++i) finish(quiet_rows[i], quiet[i]);
+    if (job_.pooling == Pooling::probs) {
+      static_assert(kMostRows <= kMostSoftmaxes);
+      const Addresses<float> single = rows.single.of(logits, width_);
+      for (int i = 0; i < single.count; ++i) mask_padding(single.rows[i], job_.out.width);
+      log_softmax(single.rows, single.count, width_);
+    }
+    pool_draws(rows.drawn, logits, tile, coordinates);
+    keep(job_.out, first, tile), keep(kept_.pooled, first, tile);
   }
 
-  const float* pool_draws() {
-    if (draws_.suits_lanes()) {
-      const int64_t classes = job_.out.width;
-      Floats p[kFewClasses], sums[kFewClasses];
-      draws_.make_in_lanes(0, sums);
-      for (int64_t first = kLanes; first < job_.samples; first += kLanes) {
-        draws_.make_in_lanes(first, p);
-        for (int64_t c = 0; c < classes; ++c) sums[c] += p[c];
+  void pool_draws(const Picked& rows, float* results, const Block& logits,
+                  const Block& coordinates) {
+    const bool in_lanes = Lanes::suit(job_);
+    const int group = lanes_.rows_at_once();
+    for (int i = 0; i < rows.count; ++i) {
+      const int place = rows.places[i], member = i & (group - 1);
+      const float* pooled = nullptr;
+      if (in_lanes) {
+        if (!member) {
+          lanes_.start(rows.first, rows.places + i, smaller(group, rows.count - i), coordinates,
+                       logits);
+          lanes_.add_probabilities();
+        }
+        pooled =
+            pool_.from_probabilities(job_.samples, [&](float* to) { lanes_.total(member, to); });
       }
-      if (const float* pooled = pool_.from_probabilities(sums, job_.samples)) return pooled;
+      if (!pooled) {
+        draws_.start_row(rows.first, place, coordinates);
+        pooled = pool_(job_.samples,
+                       [&](auto... wanted) { draws_.make_rows(logits[place], wanted...); });
+      }
+      memcpy(results + place * width_, pooled, width_ * sizeof(float));
     }
-    return pool_(job_.samples, [&](auto... wanted) { draws_.make(wanted...); });
-  }
-
-  FF_INLINE void finish(int64_t row, const float* pooled) const {
-    write_row(job_.out, row, pooled);
-    keep(kept_.pooled, row, pooled);
   }
 
   const Smooth& job_;
   const Kept& kept_;
-  const int64_t width_, along_;
+  const Block& directions_;
+  const int64_t width_;
+  const Buffer<> weights_;
   Draws draws_;
+  Lanes lanes_;
   Pool pool_;
 };
 
 void smooth_logits(const SmoothLogits& job) {
-  const Matrix directions(job.directions, job.out.rows > 2 * kTile);
-  const int64_t tile = Smoother::rows_at_once(job), along = padded(directions.rows);
+  const Matrix directions(job.directions, Ends::padded, job.out.rows > 2 * kTile);
+  const int64_t tile = rows_to_smooth(job), along = padded(directions.rows);
   in_parallel(job.out.rows, cost_of_draws(job, directions.rows), [&](int64_t begin, int64_t end) {
     const Kept nothing{};
-    Smoother smoother(job, directions, directions.rows, nothing);
+    Smoother smoother(job, directions, nothing);
     const Buffer<> logits(tile, directions.width), coordinates(tile, along);
     for (; begin < end; begin += tile) {
       const int64_t count = smaller(tile, end - begin);
-      for (int64_t i = 0; i < count; ++i) {
-        read_row(job.logits, begin + i, logits + i * directions.width);
-        read_row(job.coordinates, begin + i, coordinates + i * along);
-      }
-      smoother.smooth_rows(begin, count, logits, coordinates);
+      read_rows(job.logits, begin, count, logits, directions.width);
+      read_rows(job.coordinates, begin, count, coordinates, along);
+      smoother.smooth_rows(begin, logits, {coordinates, count, along, along});
     }
   });
 }

@@ -27,9 +27,9 @@ FF_INLINE float peak_of(const float* x, int64_t width) {
 
 // The sum of exp(x - offset) over vectors. `out`, if given, receives each term * scale + shift.
 FF_INLINE Floats exponentiate_all(const float* x, int64_t vectors, Floats offset,
-                                  float* out = nullptr, float scale = 1, float shift = 0) {
+                                  float* out = nullptr, float scale = 1, float shift = -0.0f) {
   Floats sum{};
-  in_blocks<4>(vectors, [&](int64_t first, auto count) __attribute__((always_inline)) {
+  in_blocks<4>(vectors, [&](int64_t first, auto count) FF_INLINED {
     Floats terms[decltype(count)::value];
     FF_UNROLL
     for (int i = 0; i < count.value; ++i) terms[i] = load(x + (first + i) * kLanes) - offset;
@@ -43,7 +43,7 @@ FF_INLINE Floats exponentiate_all(const float* x, int64_t vectors, Floats offset
   return sum;
 }
 
-constexpr int kMostSoftmaxes = 16;
+constexpr int kMostSoftmaxes = 48;
 static_assert(kMostSoftmaxes % kLanes == 0);
 
 // Of up to kMostSoftmaxes rows, which take each step together: for a narrow row, each is mostly a

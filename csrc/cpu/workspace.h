@@ -7,30 +7,22 @@
 namespace ff {
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr int64_t kOnTheStack = 1;  // the sanitizer knows the exact size only of what is allocated
-#else
-constexpr int64_t kOnTheStack = 1024;  // bytes; allocating takes a good part of a small call
-#endif
-
+// Scratch memory for the life of a scope, or of an object in one.
 template <class T = float>
 class Buffer {
  public:
-  Buffer(int64_t rows, int64_t width) {
-    if (!rows || !width) return;
-    const int64_t bytes = smaller(width, int64_t{1} << 56) * sizeof(T);
-    const bool fits = rows <= kOnTheStack && bytes <= kOnTheStack && rows * bytes <= kOnTheStack;
-    data_ = static_cast<T*>(fits ? own_ : allocate(rows, bytes));
-  }
+  Buffer(int64_t rows, int64_t width)
+      : data_(rows && width
+                  ? static_cast<T*>(allocate(rows, smaller(width, int64_t{1} << 56) * sizeof(T)))
+                  : nullptr) {}
   Buffer(const Buffer&) = delete;
   ~Buffer() {
-    if (data_ && static_cast<void*>(data_) != own_) release(data_);
+    if (data_) release(data_);
   }
   operator T*() const { return data_; }
 
  private:
-  T* data_ = nullptr;
-  alignas(64) char own_[kOnTheStack];
+  T* const data_;
 };
 
 template <int N>
@@ -45,11 +37,12 @@ FF_INLINE void in_blocks(int64_t count, Body body, int64_t start = 0) {
   if constexpr (Most > 1) in_blocks<Most - 1>(count, body, start);
 }
 
+constexpr double kWorthAThread = 2e5;  // waking one pays only for some microseconds of work
+
 // Calls body(begin, end) on ranges that cover [0, count). `cost` is the multiply-adds of one item,
-// or their equal in time: waking a thread pays only for some microseconds of work.
+// or their equal in time.
 template <class Body>
 void in_parallel(int64_t count, double cost, Body body) {
-  constexpr double kWorthAThread = 2e5;
   const auto task = [](int64_t begin, int64_t end, void* context) {
     (*static_cast<Body*>(context))(begin, end);
   };

@@ -4,13 +4,12 @@ At common sizes Python is most of the time, so this does the least of it: the ex
 arguments, and all that a gradient needs is kept in one tensor.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from fastforget.ops.linear_head import Constants, by_reference, head_gradients, remember
+from fastforget.ops.linear_head import Constants, by_reference, remember
 from fastforget.ops.native import CPU, native
 from fastforget.ops.operator import is_unobserved, needs_grad
 
@@ -48,15 +47,14 @@ class _OnePass(torch.autograd.Function):
         if is_grad_enabled() or not is_unobserved(grad):
             return by_reference(ctx, grad, seed)
         for_h, for_weight, for_bias, _ = ctx.needs_input_grad
-        (*leading, classes), (d, rank) = grad.shape, U.shape
+        (*leading, classes), d = grad.shape, U.shape[0]
         of_h = torch.empty(*leading, d, dtype=grad.dtype, device=CPU) if for_h else None
-        of_products = None
-        if for_weight or for_bias:
-            of_products = kept.new_empty(math.prod(leading) + (rank if for_weight else 0), classes)
-        native.smooth_head_backward(of_h, of_products, grad, kept, weight, U, seed, *ctx.plan)
-        if of_products is None:
-            return of_h, None, None, None
-        return of_h, *head_gradients(ctx, of_products, h, U), None
+        of_weight = torch.empty_like(weight) if for_weight else None
+        of_bias = kept.new_empty(classes) if for_bias else None
+        native.smooth_head_backward(
+            of_h, of_weight, of_bias, grad, kept, h, weight, U, seed, *ctx.plan
+        )
+        return of_h, of_weight, of_bias, None
 
 
 def in_one_pass(h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants) -> Tensor:

@@ -59,6 +59,13 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
   Array h(rows, d, type), a(rank, d), b(rank, d, type), vector(1, d), out(rows, d, type);
   FF_KERNELS.edit({out.view, h.view, a.view, b.view, vector.view, vector.view, View(), steering});
   out.print("edit");
+  const auto channels_first = [&](View view) {
+    view.step = rows * size_of(type), view.leading[0].stride = size_of(type);
+    return view;
+  };
+  FF_KERNELS.edit({channels_first(out.view), channels_first(h.view), a.view, b.view, View(), View(),
+                   vector.view, steering});
+  out.print("edit");
   Array weight(classes, d, type), bias(1, classes), logits(rows, classes, type),
       stacked(19 * rows, classes, type), given(rows, classes, type), grad(rows, classes, type);
   for (const Pooling pooling : {Pooling::probs, Pooling::lse, Pooling::logits}) {
@@ -78,9 +85,12 @@ void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t class
     back.out.data = nullptr;
     FF_KERNELS.smooth_head_backward(back);
     out.print("smooth_head_backward");
-    back.out = spread.view, back.of_directions = sums.view;
+    Array of_weight(classes, d, type), of_bias(1, classes);
+    back.of_weight = of_weight.view, back.of_bias = of_bias.view, back.h = h.view;
     FF_KERNELS.smooth_head_backward(back);
-    out.print("smooth_head_backward");
+    for (const Array* each : {&out, &of_weight, &of_bias}) each->print("smooth_head_backward");
+    back.out = spread.view, back.of_directions = sums.view;
+    FF_KERNELS.smooth_backward(back);
     spread.print("smooth_backward"), sums.print("smooth_backward");
     FF_KERNELS.aggregate({logits.view, stacked.view, pooling});
     logits.print("aggregate");
@@ -140,7 +150,7 @@ int main() {
 #ifndef FF_CUDA
   for (const Type type : {Type::f32, Type::bf16, Type::f16}) {
     row_kernels(type, 2, 64, 16, 5), row_kernels(type, 29, 77, 5, 48),
-        row_kernels(type, 131, 7, 3, 83);
+        row_kernels(type, 131, 7, 3, 83), row_kernels(type, 3, 21, 2, 290);
   }
 #endif
 }

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -56,14 +57,17 @@ def outputs(target, folder):
 
 
 @pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
-    return outputs("baseline", tmp_path_factory.mktemp("native"))
+def builds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return {target: pool.submit(outputs, target, folder) for target in TARGETS}
 
 
 @pytest.mark.parametrize("target", ["avx512", "neon", "cuda"])
-def test_agrees_with_the_baseline(baseline, target, tmp_path):
+def test_agrees_with_the_baseline(builds, target):
+    baseline = builds["baseline"].result()
     expected = [entry for entry in baseline if target != "cuda" or entry[0] in ("mask", "step")]
-    for (name, found), (_, wanted) in zip(outputs(target, tmp_path), expected, strict=True):
+    for (name, found), (_, wanted) in zip(builds[target].result(), expected, strict=True):
         exact = name == "mask"
         tolerance = 0 if exact else max(2e-5, 2 * torch.finfo(found.dtype).eps)
         torch.testing.assert_close(

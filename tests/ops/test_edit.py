@@ -57,7 +57,26 @@ def test_wide_rows_in_place(backend, rows, d, rank, dtype):
     assert_matches(backend.run(operator, *arguments, out=h), exact)
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 37, 7, 7), (2, 3, 9, 13), (5, 64, 4, 4), (9, 21, 2, 2)])
+def test_channels_first_maps(instruction_set, shape, dtype):
+    h, (A, B) = torch.randn(shape).to(dtype).movedim(1, -1), torch.randn(2, shape[1], 3) / 6
+    arguments = (h, A, B, None, None, None, None, -1.0, 0.2, False, 0.0)
+    assert_matches(edit(*arguments), reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_narrow_width_in_place_and_within_its_rows(instruction_set, dtype):
+    for d in range(1, 150):
+        memory, A = torch.randn(9, d + 2).to(dtype), torch.randn(d, 2) / d**0.5
+        h, expected = memory[1:-1, 1:-1], memory.double()
+        arguments = (h, A, A, None, None, None, None, -1.0, 0.0, False, 0.0)
+        expected[1:-1, 1:-1] = reference(*in_float64(arguments))
+        edit(*arguments, out=h)
+        assert_matches(memory, expected)
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16), (2, 19)])
 def test_high_ranks_on_few_rows(list_device, rows, rank):
     h, A, B = (torch.randn(s, device=list_device) for s in [(rows, 141), *[(141, rank)] * 2])
     arguments = (h, A / 12, B / 12, None, None, None, None, -1.0, 0.01, False, 0.0)

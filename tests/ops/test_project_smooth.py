@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastforget as ff
 from fastforget.ops import aggregate, noise, one_pass, smooth
+from fastforget.ops.native import native
 from tests.ops import strategies as some
 from tests.ops.strategies import assert_matches
 
@@ -28,6 +29,7 @@ def either_product(request, monkeypatch):
     """On a CPU, many rows under a large head take another way."""
     if request.param == "BLAS":
         monkeypatch.setattr(one_pass, "_SMALL_HEAD", 0)
+        monkeypatch.setattr(native, "FEW_ROWS", 48)
 
 
 def as_printed(h, U, head, z, alpha, tau, center, project, rule):
@@ -42,8 +44,9 @@ def as_printed(h, U, head, z, alpha, tau, center, project, rule):
 
 @given(data=st.data())
 def test_linear_head_follows_the_paper_draw_for_draw(instruction_set, either_product, data):
-    d, classes = data.draw(st.tuples(some.widths, st.sampled_from([1, 2, 10, 37, 4000])))
+    d, classes = data.draw(st.tuples(some.widths, st.sampled_from([1, 2, 10, 37, 128, 129, 4000])))
     k, rows = min(d, data.draw(some.ranks)), data.draw(st.sampled_from([0, 1, 5, 48, 67]))
+    samples = data.draw(st.sampled_from([1, 2, 3, 5, 11, 16]))
     h = data.draw(some.tensors([rows, d], data.draw(some.dtypes)))
     U, center, head = basis(d, k), torch.randn(d), nn.Linear(d, classes)
     head.requires_grad_(data.draw(st.booleans()))
@@ -51,10 +54,11 @@ def test_linear_head_follows_the_paper_draw_for_draw(instruction_set, either_pro
     project, rule = data.draw(st.tuples(st.sampled_from(["gated", "all"]), some.rules))
     settings = {"alpha": alpha, "tau": tau, "center": center, "project": project}
     found = ff.project_smooth(
-        h, U, head, sigma=2.0, samples=11, aggregate=rule, generator=seeded(), **settings
+        h, U, head, sigma=2.0, samples=samples, aggregate=rule, generator=seeded(), **settings
     )
-    z = 2 * noise.normals(noise.draw_seed(seeded(), h.device), range(11), rows, k, torch.float64)
-    z = z[:1] / math.sqrt(11) if rule == "logits" else z
+    seed = noise.draw_seed(seeded(), h.device)
+    z = 2 * noise.normals(seed, range(samples), rows, k, torch.float64)
+    z = z[:1] / math.sqrt(samples) if rule == "logits" else z
     assert found.dtype == h.dtype
     assert_matches(found.detach(), as_printed(h, U, head, z, rule=rule, **settings).detach())
 
@@ -216,6 +220,50 @@ def test_gradients_under_a_linear_head_match_float64(instruction_set, either_pro
         torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps, atol=error)
 
 
+# Each way through the kernels: by rows or by weights, with turned weights, and in several parts.
+HEADS = [
+    (1, 1100, 700),
+    (7, 33, 3000),
+    (101, 1031, 150),
+    (193, 1031, 150),
+    (900, 21, 47),
+    (2500, 9, 3),
+]
+
+
+def head_derivatives(h, U, head, **settings):
+    h = h.detach().requires_grad_()
+    y = ff.project_smooth(h, U, head, generator=seeded(), **settings)
+    grad = torch.randn(y.shape, generator=seeded()).half().to(y.dtype)
+    return y.detach(), *torch.autograd.grad(
+        y, [h, *(p for p in head.parameters() if p.requires_grad)], grad
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("alpha", "samples"), [(1.0, 1), (0.5, 1), (0.5, 3)])
+@pytest.mark.parametrize(("rows", "d", "classes"), HEADS)
+def test_large_heads_and_many_rows(instruction_set, rows, d, classes, alpha, samples, dtype):
+    h, U, head = torch.randn(rows, d).to(dtype), basis(d, 5), nn.Linear(d, classes).to(dtype)
+    settings = {"alpha": alpha, "samples": samples, "tau": 0.0 if rows == 1 else 0.6}
+    found = head_derivatives(h, U, head, **settings)
+    for own, exact in zip(
+        found, head_derivatives(h.double(), U, head.double(), **settings), strict=True
+    ):
+        assert (own - exact).abs().max() <= max(2e-5, torch.finfo(dtype).eps) * exact.abs().max()
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(("rows", "d", "classes"), HEADS)
+def test_gradients_do_not_depend_on_the_threads(rows, d, classes, trained):
+    h, U, head = torch.randn(rows, d), basis(d, 5), nn.Linear(d, classes).requires_grad_(trained)
+    found = []
+    for threads in (3, 1, torch.get_num_threads()):
+        torch.set_num_threads(threads)
+        found.append(head_derivatives(h, U, head, alpha=0.5, tau=0.5, samples=5))
+    assert all(map(torch.equal, *found[:2]))
+
+
 @pytest.mark.parametrize("classes", [None, 5])
 def test_gradients_that_are_batched_zero_or_under_autocast(device, either_product, classes):
     h, U = torch.randn(50, 8, device=device, requires_grad=True), basis(8, 2, device)
@@ -265,17 +313,6 @@ def test_a_heads_gradient_survives_features_that_are_large_along_the_basis(
         y = ff.project_smooth(h.to(own), U, head.to(own))
         grads += torch.autograd.grad(y[:, 0].sum(), head.weight)
     assert (grads[0] - grads[1]).norm() < torch.finfo(dtype).eps * grads[1].norm()
-
-
-@pytest.mark.parametrize(("rows", "classes"), [(40, 300), (701, 7), (701, 300)])
-def test_the_gradient_of_h_does_not_depend_on_the_threads(rows, classes):
-    h, U = torch.randn(rows, 600, requires_grad=True), basis(600, 5)
-    head, found = nn.Linear(600, classes).requires_grad_(False), []
-    for threads in (3, torch.get_num_threads()):
-        torch.set_num_threads(threads)
-        y = ff.project_smooth(h, U, head, alpha=0.5, tau=0.5, generator=seeded())
-        found += torch.autograd.grad(y[:, 0].sum(), h)
-    assert torch.equal(*found)
 
 
 def test_the_directions_gradient_does_not_depend_on_the_threads():

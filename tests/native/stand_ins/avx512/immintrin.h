@@ -19,6 +19,15 @@ static inline __m512i _mm512_mul_epu32(__m512i a, __m512i b) {
   return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF);
 }
 
+static inline __m512 _mm512_insertf32x4(__m512 x, Lanes<float, 4>::type quad, int place) {
+  for (int i = 0; i < 4; ++i) x[4 * place + i] = quad[i];
+  return x;
+}
+
+static inline __m512 _mm512_castps128_ps512(Lanes<float, 4>::type quad) {
+  return _mm512_insertf32x4(__m512{}, quad, 0);
+}
+
 static inline __m512 _mm512_sqrt_ps(__m512 x) {
   for (int i = 0; i < 16; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;

@@ -1,0 +1,99 @@
+// Which rows of a tile move, and how far along each direction.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/noise.h"
+#include "cpu/products.h"
+
+namespace ff {
+namespace {
+
+// A NaN score is gated, so that it spreads as it does in h - h U U^T.
+FF_INLINE bool is_gated(float score, const Steering& steering) {
+  return !(score < steering.threshold);
+}
+
+FF_INLINE bool is_moved(float first_coordinate, const Steering& steering) {
+  return steering.edit_all || is_gated(__builtin_fabsf(first_coordinate), steering);
+}
+
+// Some rows of the tile that starts at row `first`.
+struct Picked {
+  explicit Picked(int64_t first) : first(first) {}
+
+  // Without a branch, since gates follow no pattern.
+  FF_INLINE void add_if(bool wanted, int place, bool is_gated = true) {
+    places[count] = place, gated[count] = is_gated, count += wanted;
+  }
+
+  template <class E>
+  FF_INLINE Addresses<E> of(E* tile, int64_t stride) const {
+    Addresses<E> found;
+    for (int i = 0, n = found.count = count; i < n; ++i) found.rows[i] = tile + places[i] * stride;
+    return found;
+  }
+
+  const int64_t first;
+  int count = 0, places[kMostRows];
+  bool gated[kMostRows];
+};
+
+// Turns the rows' coordinates into their weights: times the gain, plus one draw where gated.
+inline void steer(const Steering& steering, const Picked& rows, int64_t rank, Totals weights) {
+  const float gain = steering.gain;
+  for (int64_t i = 0, end = rows.count * weights.stride; i < end; ++i) weights.data[i] *= gain;
+  if (steering.noise == 0) return;
+  const Buffer<Floats> noise(1, rank + kTurnSlack);
+  for (int i = 0; i < rows.count;) {
+    Slots slots;
+    float* owners[kLanes];
+    int lanes = 0;
+    for (; i < rows.count && lanes < kLanes; ++i)
+      if (rows.gated[i])
+        slots.set_row(lanes, rows.first + rows.places[i]),
+            owners[lanes++] = weights.data + i * weights.stride;
+    if (!lanes) return;
+    draw_noise(steering.seed, slots, rank, steering.noise, noise);
+    for (int lane = 0; lane < lanes; ++lane)
+      for (int64_t j = 0; j < rank; ++j) owners[lane][j] += noise[j][lane];
+  }
+}
+
+// Finds (x - center) . m[c] for the rows of one tile.
+class Projector {
+ public:
+  Projector(const Block& center, int64_t width, int64_t capacity)
+      : center_(center), width_(width), stride_(spaced(width)), scratch_(capacity, stride_) {}
+
+  template <class E>
+  void operator()(const Addresses<const E>& x, const Block& m, Totals out, Lookahead ahead = {}) {
+    // Rows that are read several times are first converted and aligned.
+    const int64_t in_one_read = sizeof(E) == 4 ? (width_ % kLanes ? 16 : m.rows)
+                                : width_ < 64  ? 8
+                                               : 4;
+    if (!center_ && m.rows <= in_one_read) return dots(x.rows, x.count, m, out, ahead);
+    const Addresses<const float> centered = center(x);
+    dots(centered.rows, x.count, m, out, ahead);
+  }
+
+  template <class E>
+  Addresses<const float> center(const Addresses<const E>& x) {
+    const float* center = center_.data;
+    for (int64_t i = 0, last = width_ - kLanes; i < x.count; ++i) {
+      const auto one = [=, from = x.rows[i], to = scratch_ + i * stride_](int64_t j) {
+        store(to + j, center ? load_floats(from + j) - load(center + j) : load_floats(from + j));
+      };
+      for (int64_t j = 0; j < last; j += kLanes) one(j);
+      one(last);
+    }
+    return {scratch_, x.count, stride_};
+  }
+
+ private:
+  const Block center_;
+  const int64_t width_, stride_;
+  const Buffer<> scratch_;
+};
+
+}  // namespace
+}  // namespace ff
