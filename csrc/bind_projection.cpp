@@ -71,45 +71,45 @@ void smooth_logits(py::handle out, py::handle logits, py::handle coordinates, py
   fill_output(kernels().smooth_logits, job);
 }
 
-// `of_products` holds the logits' gradient, and below it the directions' if it has room for that.
-void split_gradients(SmoothBackward& job, const Argument& of_products, int64_t rank) {
-  const int64_t rows = job.grad.rows;
-  const View all = of_products.matrix(kAny, job.grad.width);
-  of_products.require(rows && (all.rows == rows || all.rows == rows + rank), "has the wrong shape");
-  job.out = rows_of(all, 0, rows);
-  if (all.rows > rows) job.of_directions = rows_of(all, rows, rank);
-}
-
+// `out` holds the logits' gradient, and below it the directions' if `of_directions`.
 void smooth_backward(py::handle out, py::handle grad, py::handle pooled, py::handle logits,
                      py::handle coordinates, py::handle directions, py::handle seed, float gain,
                      float threshold, bool edit_all, float noise, int64_t samples,
-                     std::string_view aggregate, bool /* of_directions, as `out` shows */) {
+                     std::string_view aggregate, bool of_directions) {
   SmoothBackward job;
   read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
   job.out = job.grad = Argument(grad, "grad").rows(kAny, kAny);
   job.pooled = Argument(pooled, "pooled").rows(job.grad.rows, job.grad.width);
   read_products(job, logits, coordinates, directions);
-  split_gradients(job, Argument(out, "out"), job.directions.rows);
+  const int64_t rows = job.grad.rows, rank = of_directions ? job.directions.rows : 0;
+  const Argument both(out, "out");
+  const View all = both.matrix(rows + rank, job.grad.width);
+  both.require(rows, "has no rows");
+  job.out = rows_of(all, 0, rows);
+  if (rank) job.of_directions = rows_of(all, rows, rank);
   fill_output(kernels().smooth_backward, job);
 }
 
-int64_t kept_floats(int64_t rows, int64_t classes, int64_t rank, float noise) {
-  return rows * (classes + rank) + (noise != 0 ? (rows + rank) * classes : 0);
+int64_t kept_floats(int64_t rows, int64_t classes, int64_t rank, bool draws) {
+  return rows * (classes + rank) + (draws ? (rows + rank) * classes : 0);
 }
 
-int64_t kept_size(py::handle h, py::handle weight, py::handle basis, float noise) {
+int64_t kept_size(py::handle h, py::handle weight, py::handle basis, float noise, int64_t samples) {
+  Smooth job;
+  job.steering.noise = noise, job.samples = samples;
   return kept_floats(Argument(h, "h").rows(kAny, kAny).rows,
                      Argument(weight, "head.weight").matrix(kAny, kAny).rows,
-                     Argument(basis, "U").columns(kAny, kAny).rows, noise);
+                     Argument(basis, "U").columns(kAny, kAny).rows, has_draws(job));
 }
 
-Kept read_kept(py::handle kept, int64_t rows, int64_t classes, int64_t rank, float noise) {
-  char* memory = Argument(kept, "kept").dense(kept_floats(rows, classes, rank, noise), Type::f32);
-  float* next = reinterpret_cast<float*>(memory);
+Kept read_kept(py::handle kept, const Smooth& job, int64_t rank) {
+  const int64_t rows = job.out.rows, classes = job.out.width;
+  const int64_t count = kept_floats(rows, classes, rank, has_draws(job));
+  float* next = reinterpret_cast<float*>(Argument(kept, "kept").dense(count, Type::f32));
   const auto take = [&](int64_t count, int64_t width) {
     return view_of(std::exchange(next, next + count * width), count, width, width);
   };
-  if (noise == 0)
+  if (!has_draws(job))
     return {take(rows, classes), take(rows, rank), View(),
             view_of(nullptr, rank, classes, classes)};
   return {take(rows, classes), take(rows, rank), take(rows, classes), take(rank, classes)};
@@ -128,7 +128,7 @@ void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle cent
   job.weight = Argument(weight, "head.weight").matrix(job.out.width, job.h.width);
   job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
   if (!kept.is_none()) {
-    job.kept = read_kept(kept, job.out.rows, job.out.width, job.basis.rows, noise);
+    job.kept = read_kept(kept, job, job.basis.rows);
     prepare_pages(job.kept.pooled), prepare_pages(job.kept.logits);
   }
   fill_output(kernels().smooth_head, job);
@@ -146,10 +146,10 @@ void smooth_head_backward(py::handle of_h, py::handle of_weight, py::handle of_b
   job.weight = Argument(weight, "head.weight").matrix(classes, kAny);
   job.basis = Argument(basis, "U").columns(kAny, job.weight.width);
   job.of_h = Argument::optional(of_h, "of_h").rows(rows, job.weight.width);
-  const Kept found = read_kept(kept, rows, classes, job.basis.rows, noise);
+  job.out = view_of(nullptr, rows, classes, classes);
+  const Kept found = read_kept(kept, job, job.basis.rows);
   job.pooled = found.pooled, job.logits = found.logits;
   job.coordinates = found.coordinates, job.directions = found.directions;
-  job.out = view_of(nullptr, rows, classes, classes);
   job.of_bias = Argument::optional(of_bias, "of_bias").vector(classes);
   if (!of_weight.is_none()) {
     job.of_weight = Argument(of_weight, "of_weight").matrix(classes, job.weight.width);

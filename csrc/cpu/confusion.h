@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/products.h"
+#include "cpu/rows.h"
 #include "cpu/softmax.h"
 
 namespace ff {

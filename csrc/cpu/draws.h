@@ -18,8 +18,6 @@ inline double cost_of_draws(const Smooth& job, int64_t rank) {
   return (draws + 1) * width * (rank + kExpCost) + draws * rank * kNormalCost + 500;
 }
 
-FF_INLINE bool has_draws(const Smooth& job) { return job.steering.noise != 0 && job.samples > 1; }
-
 // Rows of logits at a time: as many as stay in L1, but enough for a block of `combine`.
 FF_INLINE int64_t rows_to_smooth(const Smooth& job) {
   return job.out.width <= 64 ? kMostRows : job.out.width <= 512 ? kTile : 3;
@@ -56,14 +54,14 @@ class Draws {
       : job_(job),
         directions_(directions),
         rank_(directions.rows),
-        means_(has_draws(job) * 2, rank_ + kTurnSlack),
-        weights_(has_draws(job) ? means_ + rank_ + kTurnSlack : nullptr) {}
+        coordinates_(has_draws(job), rank_ + kTurnSlack),
+        weights_(has_draws(job), rank_ + kTurnSlack) {}
 
   // Lane i makes draws of the row at places[i], which has `each` lanes side by side.
   void start(int64_t first, const int* places, int each, const Block& coordinates) {
     for (int lane = 0; lane < kLanes; ++lane) slots_.set_row(lane, first + places[lane]);
     offsets_ = lane_numbers() & (each - 1);
-    turn_lanes([&](int i) { return coordinates[places[i]]; }, rank_, floats(means_), kLanes);
+    turn_lanes([&](int i) { return coordinates[places[i]]; }, rank_, floats(coordinates_), kLanes);
   }
 
   void start_row(int64_t first, int place, const Block& coordinates) {
@@ -77,7 +75,7 @@ class Draws {
     slots_.draw = offsets_ + uint32_t(first_draw);
     draw_noise(job_.steering.seed, slots_, rank_, job_.steering.noise, weights_);
     const float gain = job_.steering.gain;
-    for (int64_t j = 0; j < rank_; ++j) weights_[j] += gain * means_[j];
+    for (int64_t j = 0; j < rank_; ++j) weights_[j] += gain * coordinates_[j];
     return slots_.draw < uint32_t(job_.samples);
   }
 
@@ -98,8 +96,7 @@ class Draws {
   const Smooth& job_;
   const Block& directions_;
   const int64_t rank_;
-  const Buffer<Floats> means_;
-  Floats* const weights_;
+  const Buffer<Floats> coordinates_, weights_;
   Slots slots_;
   Bits offsets_;
 };

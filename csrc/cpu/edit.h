@@ -6,14 +6,39 @@
 namespace ff {
 namespace {
 
-// The d x k matrix whose transpose `view` is, or nothing unless it can be used where it lies.
-inline View untransposed(const View& view) {
-  return view.dims == 1 && is_ready(transposed(view), Ends::ragged) ? transposed(view) : View();
+// Whether the d x k matrix whose transpose `view` is can be used where it lies.
+inline bool is_stored_ready(const View& view) {
+  return view.dims == 1 && is_ready(transposed(view), Ends::ragged);
 }
 
+inline bool is_same(const View& a, const View& b) {
+  return a.data == b.data && a.type == b.type && a.step == b.step && row_stride(a) == row_stride(b);
+}
+
+inline bool is_gated_along_a(const Edit& job) {
+  return !job.gate.data && job.steering.threshold > 0;
+}
+
+// What every thread reads.
 struct EditOperands {
-  Block a, b, center, shift, gate;
-  bool as_stored;  // a and b are d x k: for a row or two, transposing them costs the most
+  explicit EditOperands(const Edit& job)
+      : as_stored(job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes &&
+                  is_stored_ready(job.a) && is_stored_ready(job.b)),
+        a(as_stored ? transposed(job.a) : job.a, Ends::ragged, job.h.rows > 2 * kTile),
+        own_b(is_same(job.a, job.b) ? View()
+              : as_stored           ? transposed(job.b)
+                                    : job.b,
+              Ends::ragged, job.h.rows > 2 * kTile),
+        center(job.center, Ends::ragged),
+        shift(job.shift, Ends::ragged),
+        own_gate(as_stored && is_gated_along_a(job) ? rows_of(job.a, 0, 1) : job.gate,
+                 Ends::ragged),
+        b(own_b ? own_b : a),
+        gate(!as_stored && is_gated_along_a(job) ? a.part(0, 1) : Block(own_gate)) {}
+
+  const bool as_stored;  // a and b are d x k: for a row or two, transposing them costs the most
+  const Matrix a, own_b, center, shift, own_gate;
+  const Block b, gate;
 };
 
 // One thread's state. E is the element of the rows.
@@ -32,7 +57,8 @@ class Editor {
   void edit_tile(int64_t first, int count, const E* from, int64_t from_stride, E* to,
                  int64_t to_stride) {
     const Picked moved = pick(first, {from, count, from_stride});
-    if (from != to) copy_others(moved, count, from, from_stride, to, to_stride);
+    if (from != to && moved.count < count)
+      copy_others(moved, count, from, from_stride, to, to_stride);
     if (!moved.count) return;
     const Addresses<const E> x = moved.of(from, from_stride);
     const Addresses<E> out = moved.of(to, to_stride);
@@ -65,17 +91,18 @@ class Editor {
   void copy_others(const Picked& moved, int count, const E* from, int64_t from_stride, E* to,
                    int64_t to_stride) const {
     const bool joined = from_stride == width_ && to_stride == width_;
-    for (int i = 0, row = 0; moved.count < count && i <= moved.count; ++i, ++row)
-      for (const int end = i < moved.count ? moved.places[i] : count, run = joined ? end - row : 1;
-           row < end; row += run)
+    for (int i = 0, row = 0; i <= moved.count; ++i, ++row) {
+      const int end = i < moved.count ? moved.places[i] : count, run = joined ? end - row : 1;
+      for (; row < end; row += run)
         memcpy(to + row * to_stride, from + row * from_stride, run * width_ * sizeof(E));
+    }
   }
 
+  // The two products change places.
   void move_as_stored(const Picked& moved, const Addresses<const E>& x, const Addresses<E>& out) {
     const Addresses<const float> centered = project_.center(x);
     const Addresses<float> weights(weights_, x.count, rank_);
-    const Block flat{centered.rows[0], x.count, width_, spaced(width_)};
-    combine(nullptr, x.count, {flat.data, flat.stride, 1}, m_.a, weights.rows);
+    combine(nullptr, x.count, {centered.rows[0], spaced(width_), 1}, m_.a, weights.rows);
     steer(job_.steering, moved, rank_, {weights_, rank_});
     const Buffer<> moves(x.count, width_);
     dots<float>(weights.rows, x.count, m_.b, {moves, width_});
@@ -95,9 +122,8 @@ class Editor {
 // Narrow rows share a tile's fixed costs, and a basis that outgrows the cache is read less often.
 inline int64_t rows_to_edit(const Edit& job) {
   const int64_t width = job.h.width;
-  return width <= 96                                      ? kMostRows
-         : width <= 192 || job.a.rows * width > 8 * kInL1 ? 2 * kTile
-                                                          : kTile;
+  if (width <= 96) return kMostRows;
+  return width <= 192 || job.a.rows * width > 8 * kInL1 ? 2 * kTile : kTile;
 }
 
 inline double cost_of_edit(const Edit& job) { return job.h.width * (2.0 * job.a.rows + 4) + 200; }
@@ -115,6 +141,7 @@ void edit_where_they_lie(const Edit& job, const EditOperands& operands) {
   });
 }
 
+// For any strides and dtypes, a tile is copied to float32 rows and back.
 inline void edit_copies(const Edit& job, const EditOperands& operands) {
   const int64_t size = job.h.width <= 1024 ? kMostRows : 16, stride = spaced(job.h.width);
   in_parallel(job.h.rows, cost_of_edit(job), [&](int64_t begin, int64_t end) {
@@ -131,23 +158,7 @@ inline void edit_copies(const Edit& job, const EditOperands& operands) {
 }
 
 void edit(const Edit& job) {
-  const bool reused = job.h.rows > 2 * kTile;
-  const bool symmetric = job.a.data == job.b.data && job.a.step == job.b.step &&
-                         job.a.type == job.b.type && row_address(job.a, 1) == row_address(job.b, 1);
-  const View stored_a = untransposed(job.a), stored_b = untransposed(job.b);
-  const bool as_stored = job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes &&
-                         stored_a.data && stored_b.data;
-  const Matrix a(as_stored ? stored_a : job.a, Ends::ragged, reused);
-  const Matrix b(symmetric ? View() : as_stored ? stored_b : job.b, Ends::ragged, reused);
-  const bool along_a = !job.gate.data && job.steering.threshold > 0;
-  const Matrix center(job.center, Ends::ragged), shift(job.shift, Ends::ragged),
-      gate(along_a && as_stored ? rows_of(job.a, 0, 1) : job.gate, Ends::ragged);
-  const EditOperands operands{a,
-                              symmetric ? a : b,
-                              center,
-                              shift,
-                              along_a && !as_stored ? a.part(0, 1) : Block(gate),
-                              as_stored};
+  const EditOperands operands(job);
   if (job.h.type != job.out.type || !is_usable(job.h, Ends::ragged) ||
       !is_usable(job.out, Ends::ragged))
     return edit_copies(job, operands);

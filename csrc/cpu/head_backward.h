@@ -1,7 +1,7 @@
 // The gradient of smoothing, taken on to h and to the head, for few rows or a small head.
 #pragma once
 
-#include "cpu/head.h"
+#include "cpu/head_product.h"
 #include "cpu/multiply.h"
 #include "cpu/smooth_backward.h"
 
@@ -88,7 +88,7 @@ void smooth_head_backward(const SmoothHeadBackward& job) {
   if (!few && !trained) return job.of_h.data ? return_many_rows(job, {}) : void();
   const int64_t rank = job.of_weight.data ? job.basis.rows : 0;
   const Buffer<> found(rows + rank, width);
-  for (int64_t row = 1; row <= rows; ++row) store(found + row * width - kLanes, Floats{});
+  clear_padding(found, rows, width);
   SmoothBackward spread = job;
   spread.out = view_of(found, rows, classes, width);
   if (rank) spread.of_directions = view_of(found + rows * width, rank, classes, width);

@@ -26,7 +26,7 @@ struct Edit {
 
 enum class Pooling : int32_t { probs, lse, logits };
 
-// What the gradient of smoothing reads. Without noise, the last two have no data.
+// What the gradient of smoothing reads. Without draws, the last two have no data.
 struct Kept {
   View pooled, coordinates, logits, directions;
 };
@@ -37,6 +37,11 @@ struct Smooth {
   int64_t samples;
   Pooling pooling;
 };
+
+// Whether a gated row has several draws. Otherwise every row is its own only one.
+static inline bool has_draws(const Smooth& job) {
+  return job.steering.noise != 0 && job.samples > 1;
+}
 
 struct SmoothLogits : Smooth {
   View logits, coordinates, directions;  // rows x classes, rows x k, k x classes

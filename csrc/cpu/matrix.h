@@ -77,6 +77,12 @@ class Matrix : public Block {
 constexpr int kTile = 12;      // rows at a time, unless large weights or narrow rows call for more
 constexpr int kMostRows = 48;  // in a tile
 
+// The size of the fewest tiles that share `rows` evenly, in whole blocks of the products.
+FF_INLINE int64_t even_tile(int64_t rows) {
+  const int64_t tiles = (rows + kMostRows - 1) / kMostRows;
+  return (rows + 3 * tiles - 1) / (3 * tiles) * 3;
+}
+
 // The addresses of up to kMostRows rows, as the products take them.
 template <class E>
 struct Addresses {

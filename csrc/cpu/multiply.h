@@ -1,7 +1,7 @@
 // A long product, weights @ m, on several threads and in an order that ignores their number.
 #pragma once
 
-#include "cpu/products.h"
+#include "cpu/combine.h"
 
 namespace ff {
 namespace {
@@ -23,9 +23,8 @@ template <class Use>
 void multiply(int64_t rows, Weights weights, const View& m, double cost_of_use, Use use) {
   const int64_t stride = spaced(m.width);
   const auto each_tile = [](int64_t begin, int64_t end, auto body) {
-    const int64_t tiles = (end - begin + kMostRows - 1) / kMostRows,
-                  size = ((end - begin + tiles - 1) / tiles + 2) / 3 * 3;
-    for (; begin < end; begin += size) body(begin, smaller(size, end - begin));
+    for (const int64_t size = even_tile(end - begin); begin < end; begin += size)
+      body(begin, smaller(size, end - begin));
   };
   const auto fill = [&](float* tile, int64_t first, int64_t count, int64_t from, int64_t to) {
     const float* own = weights.data + first * weights.row_stride + from * weights.column_stride;

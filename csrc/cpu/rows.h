@@ -175,6 +175,10 @@ inline void write_joined(const View& view, int64_t first, int64_t count, const f
   for (int64_t row = 0; row < count; ++row) write_row(view, first + row, from + row * view.width);
 }
 
+inline void add_rows(float* sum, const float* a, const float* b, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) store(sum + i, load(a + i) + load(b + i));
+}
+
 FF_INLINE float* clear(float* row, int64_t width) {
   return static_cast<float*>(memset(row, 0, width * sizeof(float)));
 }

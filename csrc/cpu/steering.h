@@ -1,9 +1,10 @@
 // Which rows of a tile move, and how far along each direction.
 #pragma once
 
+#include "cpu/combine.h"
+#include "cpu/dots.h"
 #include "cpu/kernels.h"
 #include "cpu/noise.h"
-#include "cpu/products.h"
 
 namespace ff {
 namespace {

@@ -36,7 +36,7 @@ class _OnePass(torch.autograd.Function):
         ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants
     ) -> Tensor:
         U, _, seed, plan = constants
-        size = native.kept_size(h, weight, U, plan.noise)
+        size = native.kept_size(h, weight, U, plan.noise, plan.samples)
         kept = torch.empty(size, dtype=torch.float32, device=CPU)
         ctx.save_for_backward(remember(ctx, h, weight, bias, constants), weight, U, seed, kept)
         return _smooth(h, weight, bias, constants, kept)
