@@ -62,21 +62,26 @@ def with_backward(
     return lambda: torch.autograd.grad(forward(), leaves, grad)
 
 
-class _Nothing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        ctx.save_for_backward(leaf)
-        return leaf.new_empty(())
+def autograd_alone(leaf: Tensor, shape: Sequence[int] = ()) -> dict[str, Call]:
+    """The least that a gradient written in Python can take: that of a function that only allocates.
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.empty_like(ctx.saved_tensors[0])
+    `shape` is its result's. There is no such call if `leaf` asks for no gradient.
+    """
+    if not leaf.requires_grad:
+        return {}
+    like = leaf.new_ones(shape)
 
+    class Nothing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, leaf: Tensor) -> Tensor:
+            return torch.empty_like(like)
 
-def autograd_alone(leaf: Tensor) -> dict[str, Call]:
-    """What autograd takes for a function that does no work, if a gradient is asked for."""
-    call = with_backward(lambda: _Nothing.apply(leaf), [leaf], None)
-    return {"empty_function": call} if leaf.requires_grad else {}
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> Tensor:
+            return torch.empty_like(leaf)
+
+    call = with_backward(lambda: Nothing.apply(leaf), [leaf], like if shape else None)
+    return {"empty_function": call}
 
 
 def _compile(recipe: Recipe, device: torch.device) -> None:

@@ -101,7 +101,7 @@ def projection(
         else None,
         bytes=2 * h.nbytes * (1 + backward),
         products=int(h.numel() * (1 + 2 * rank * gated)) * (1 + backward),
-        others={"clone": h.detach().clone} | autograd_alone(h),
+        others={"clone": h.detach().clone} | autograd_alone(h, h.shape),
         capturable=not backward,
     )
 
@@ -175,7 +175,7 @@ def smoothing(
         products=(h.numel() * (rank + classes) + (d + draws) * rank * classes)
         * (1 + backward + trained),
         exps=(rows + draws) * classes,
-        others=autograd_alone(h),
+        others=autograd_alone(h, (rows, classes)),
         capturable=not backward,
     )
 

@@ -10,6 +10,10 @@ namespace {
 
 // A small matrix of weights under any layout, and a row that is added as it is.
 struct Weights {
+  Weights from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride, shift};
+  }
+
   const float* data;
   int64_t row_stride, column_stride;
   const float* shift = nullptr;
@@ -80,8 +84,7 @@ void combine(const std::remove_const_t<E>* const* x, int64_t rows, Weights weigh
   const int64_t threes = narrow * kLanes, fours = threes + ((narrow - vectors) & 3) * 3 * kLanes;
   ahead.spread_over((rows + 2) / 3 * ((vectors + 3) / 4) * larger<int64_t>(1, m.rows));
   const auto run = [&](int64_t first, int64_t count, auto block) FF_INLINED {
-    Weights own = weights;
-    own.data += first * weights.row_stride;
+    const Weights own = weights.from(first, 0);
     const auto strips = [&](auto each, int64_t begin, int64_t end) FF_INLINED {
       if (begin < end)
         combine_strips<block.value, each.value>(x ? x + first : x, count, own, m, begin, end,

@@ -88,9 +88,9 @@ void smooth_head_backward(const SmoothHeadBackward& job) {
   if (!few && !trained) return job.of_h.data ? return_many_rows(job, {}) : void();
   const int64_t rank = job.of_weight.data ? job.basis.rows : 0;
   const Buffer<> found(rows + rank, width);
-  clear_padding(found, rows, width);
   SmoothBackward spread = job;
   spread.out = view_of(found, rows, classes, width);
+  prepare_pages(spread.out), clear_padding(found, rows, width);
   if (rank) spread.of_directions = view_of(found + rows * width, rank, classes, width);
   smooth_backward(spread);
   const Block of_logits{found, rows, width, width};

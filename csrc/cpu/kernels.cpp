@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with FF_KERNELS naming its table.
 //
-// Everything else here has internal linkage and uses no standard-library template. The linker
+// Everything else here has internal linkage and calls no standard-library template. The linker
 // keeps one copy of a shared template, and the copy it keeps may be the AVX-512 one.
 #include "cpu/kernels.h"
 

@@ -13,50 +13,67 @@ inline void multiply_tile(const Addresses<float>& out, int64_t rows, Weights wei
   // Under few rows m passes at memory speed, and hardware follows only a few streams.
   const int64_t size = m.width <= 128 ? 128 : rows <= 3 ? 8 : 32;
   const Reader parts(m, smaller(size, m.rows));
-  for (int64_t j = 0; j < m.rows; j += size, weights.data += size * weights.column_stride)
-    combine(j ? out.rows : nullptr, out.count, weights, parts.read(j, smaller(size, m.rows - j)),
-            out.rows, j + size < m.rows ? Lookahead(m, j + size, size) : afterwards);
+  for (int64_t j = 0; j < m.rows; j += size)
+    combine(j ? out.rows : nullptr, out.count, weights.from(0, j),
+            parts.read(j, smaller(size, m.rows - j)), out.rows,
+            j + size < m.rows ? Lookahead(m, j + size, size) : afterwards);
 }
 
-// Calls use(first, tile) with tiles of the product's rows, which it may overwrite.
+// Calls body(first, count) on even tiles of [begin, end).
+template <class Body>
+FF_INLINE void each_tile(int64_t begin, int64_t end, Body body) {
+  for (const int64_t size = even_tile(end - begin); begin < end; begin += size)
+    body(begin, smaller(size, end - begin));
+}
+
+// Threads take rows, and each reads all of m.
+template <class Use>
+void multiply_by_rows(int64_t rows, Weights weights, const View& m, double cost_of_use, Use use) {
+  const int64_t stride = spaced(m.width);
+  in_parallel(rows, cost_of_use + m.rows * m.width, [&](int64_t begin, int64_t end) {
+    const Buffer<> tile(smaller<int64_t>(kMostRows, end - begin), stride);
+    each_tile(begin, end, [&](int64_t first, int64_t count) {
+      const Addresses<float> out(tile, count, stride);
+      multiply_tile(out, rows, weights.from(first, 0), m);
+      use(first, out, stride);
+    });
+  });
+}
+
+// Threads take parts of m, each with sums of its own for every row.
+template <class Use>
+void multiply_by_parts(int64_t rows, Weights weights, const View& m, int64_t parts,
+                       double cost_of_use, Use use) {
+  const int64_t stride = spaced(m.width), each = rows * stride;
+  const Buffer<> sums(parts, each);
+  in_parallel(
+      parts * rows, (1 + 4.0 / rows) * m.rows * m.width / parts, [&](int64_t begin, int64_t end) {
+        for (int64_t part = begin / rows, top = part * rows; top < end; ++part, top += rows) {
+          const int64_t from = part * m.rows / parts, to = (part + 1) * m.rows / parts;
+          each_tile(larger(begin, top), smaller(end, top + rows), [&](int64_t at, int64_t count) {
+            multiply_tile({sums + at * stride, count, stride}, rows, weights.from(at - top, from),
+                          rows_of(m, from, to - from));
+          });
+        }
+      });
+  in_parallel(rows, cost_of_use + 4 * parts * m.width, [&](int64_t begin, int64_t end) {
+    each_tile(begin, end, [&](int64_t first, int64_t count) {
+      const Addresses<float> out(sums + first * stride, count, stride);
+      for (int64_t i = 0; i < count; ++i)
+        for (int64_t part = 1; part < parts; ++part)
+          add_rows(out.rows[i], out.rows[i], out.rows[i] + part * each, m.width);
+      use(first, out, stride);
+    });
+  });
+}
+
+// Calls use(first, tile, stride) with tiles of the product's rows, which it may overwrite.
 template <class Use>
 void multiply(int64_t rows, Weights weights, const View& m, double cost_of_use, Use use) {
-  const int64_t stride = spaced(m.width);
-  const auto each_tile = [](int64_t begin, int64_t end, auto body) {
-    for (const int64_t size = even_tile(end - begin); begin < end; begin += size)
-      body(begin, smaller(size, end - begin));
-  };
-  const auto fill = [&](float* tile, int64_t first, int64_t count, int64_t from, int64_t to) {
-    const float* own = weights.data + first * weights.row_stride + from * weights.column_stride;
-    multiply_tile({tile, count, stride}, rows, {own, weights.row_stride, weights.column_stride},
-                  rows_of(m, from, to - from));
-  };
-
-  // With few rows, threads share out m instead. Each part of it then has sums of its own.
-  int64_t parts = 1;
-  while (parts < 16 && 2 * parts * 16 * (rows + 4) <= m.rows && m.dims == 1) parts *= 2;
-  const Buffer<> sums(parts > 1 ? parts * rows : 0, stride);
-  const double cost = (1.0 + 4.0 / rows) * m.rows * m.width / parts;
-  in_parallel(parts > 1 ? parts * rows : 0, cost, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin / rows; part * rows < end; ++part)
-      each_tile(larger(begin, part * rows), smaller(end, (part + 1) * rows),
-                [&](int64_t at, int64_t count) {
-                  fill(sums + at * stride, at - part * rows, count, part * m.rows / parts,
-                       (part + 1) * m.rows / parts);
-                });
-  });
-  in_parallel(rows, cost_of_use + (sums ? 4 * parts * m.width : cost),
-              [&](int64_t begin, int64_t end) {
-                const Buffer<> spare(sums ? 0 : smaller<int64_t>(kMostRows, end - begin), stride);
-                each_tile(begin, end, [&](int64_t first, int64_t count) {
-                  float* tile = sums ? sums + first * stride : spare;
-                  if (!sums) fill(tile, first, count, 0, m.rows);
-                  for (int64_t part = 1; part < parts; ++part)
-                    for (float* row = tile; row < tile + count * stride; row += stride)
-                      add_rows(row, row, row + part * rows * stride, m.width);
-                  use(first, Addresses(tile, count, stride), stride);
-                });
-              });
+  int64_t parts = 1;  // as many as keep their sums under a sixteenth of m
+  while (m.dims == 1 && parts < 16 && 2 * parts * (rows + 4) <= m.rows / 16) parts *= 2;
+  if (parts == 1) return multiply_by_rows(rows, weights, m, cost_of_use, use);
+  multiply_by_parts(rows, weights, m, parts, cost_of_use, use);
 }
 
 }  // namespace

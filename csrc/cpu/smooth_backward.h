@@ -1,10 +1,8 @@
 // The gradient of smoothing. The draws are made again, so the forward pass keeps none of them.
-//
-// Draw z gets q = grad * exp(z - pooled) / samples. For "probs", z is normalised first, and
-// softmax(z) * sum(q) is taken off.
 #pragma once
 
 #include "cpu/lanes.h"
+#include "cpu/row_gradient.h"
 
 namespace ff {
 namespace {
@@ -14,15 +12,16 @@ class Spreader {
  public:
   Spreader(const SmoothBackward& job, const Block& directions)
       : job_(job),
-        source_(job, directions),
-        lanes_(job, directions, source_),
         rank_(directions.rows),
         width_(directions.width),
         along_(padded(rank_)),
         tile_(smaller(rows_to_smooth(job), job.grad.rows)),
-        memory_(2 * tile_ + (has_draws(job) ? kLanes + 1 : 0), width_ + kLanes),
-        coordinates_(2 * tile_, along_),
-        draws_(memory_ + 2 * tile_ * width_, has_draws(job) ? kLanes + 1 : 0, width_ + kLanes) {}
+        pooled_(tile_, width_),
+        logits_(has_draws(job) * tile_, width_),
+        coordinates_(tile_, along_),
+        draws_(job, directions),
+        lanes_(job, directions, draws_),
+        row_gradient_(job, draws_) {}
 
   // Fills padded rows, end to end, with the logits' gradient, and adds their part of the
   // directions' gradient to `sums`, unless that is null.
@@ -32,17 +31,11 @@ class Spreader {
   }
 
  private:
-  template <class Body>
-  FF_INLINE void each_vector(Body body) const {
-    for (int64_t i = 0, width = width_; i < width; i += kLanes) body(i);
-  }
-
   void spread_tile(int64_t first, int64_t count, float* totals, float* const* sums) {
-    float* const pooled = memory_;
     const Block coordinates{coordinates_, count, along_, along_};
     read_rows(job_.coordinates, first, count, coordinates_, along_);
-    read_rows(job_.grad, first, count, totals, width_),
-        read_rows(job_.pooled, first, count, pooled, width_);
+    read_rows(job_.grad, first, count, totals, width_);
+    read_rows(job_.pooled, first, count, pooled_, width_);
     const Fates rows(job_, first, coordinates);
     // The shares of "lse" and "logits" add up to 1, so only the directions' gradient needs each.
     if (sums || job_.pooling == Pooling::probs)
@@ -50,24 +43,37 @@ class Spreader {
     else
       spread_singles(rows.drawn, count, totals);
     spread_singles(rows.single, count, totals);
-    if (!sums || !rows.moved_once.count) return;
-    float* weights = coordinates_ + tile_ * along_;
-    weigh(job_.steering, rows.moved_once, coordinates, rank_, weights);
-    for (int i = 0; i < rows.moved_once.count; ++i)
-      memcpy(pooled + i * width_, totals + rows.moved_once.places[i] * width_,
-             width_ * sizeof(float));
-    combine(sums, rank_, {weights, 1, rank_}, {pooled, rows.moved_once.count, width_, width_},
-            sums);
+    if (sums && rows.moved_once.count) add_to_sums(rows.moved_once, totals, coordinates, sums);
+  }
+
+  void spread_draws(const Picked& rows, float* totals, const Block& coordinates,
+                    float* const* sums) {
+    Picked in_lanes(rows.first);
+    for (int r = 0; r < rows.count; ++r) {
+      const int64_t place = rows.places[r], at = place * width_;
+      read_row(job_.logits, rows.first + place, logits_ + at);
+      const bool factored = factor_out(job_, pooled_ + at, totals + at);
+      in_lanes.add_if(factored && Lanes::suit(job_), place);
+      if (factored && Lanes::suit(job_)) continue;
+      draws_.start_row(rows.first, place, coordinates);
+      row_gradient_(logits_ + at, pooled_ + at, factored, totals + at, sums);
+    }
+    for (int r = 0, group = lanes_.rows_at_once(); r < in_lanes.count; r += group) {
+      const int count = smaller(group, in_lanes.count - r), *places = in_lanes.places + r;
+      lanes_.start(rows.first, places, count, coordinates, {logits_, tile_, width_, width_});
+      lanes_.add_gradients({totals, tile_, width_, width_}, sums);
+      for (int i = 0; i < count; ++i) lanes_.total(i, totals + places[i] * width_);
+    }
   }
 
   // The softmax of a single draw is exp(pooled), which replaces `pooled` for the whole tile.
   void spread_singles(const Picked& rows, int64_t count, float* totals) {
     if (job_.pooling == Pooling::logits || !rows.count) return;
-    float *const pooled = memory_, scales[kMostRows];
+    float *const pooled = pooled_, scales[kMostRows];
     for (int r = 0; r < rows.count; ++r) {
       const int64_t at = rows.places[r] * width_;
       Floats sum{};
-      each_vector([&](int64_t i) {
+      each_vector(width_, [&](int64_t i) {
         const Floats level = load(pooled + at + i), nan_if_any = level - level;
         const Floats own = level == -kInfinity ? Floats{} : load(totals + at + i) + nan_if_any;
         store(totals + at + i, own), sum += own;
@@ -77,124 +83,26 @@ class Spreader {
     if (job_.pooling == Pooling::lse) return;
     exponentiate_all(pooled, count * width_ / kLanes, Floats{}, pooled);
     for (int r = 0; r < rows.count; ++r)
-      each_vector([=, at = rows.places[r] * width_, scale = scales[r]](int64_t i) {
+      each_vector(width_, [=, at = rows.places[r] * width_, scale = scales[r]](int64_t i) {
         store(totals + at + i, load(totals + at + i) - scale * load(pooled + at + i));
       });
   }
 
-  void spread_draws(const Picked& rows, float* totals, const Block& coordinates,
-                    float* const* sums) {
-    float* const logits = memory_ + tile_ * width_;
-    Picked in_lanes(rows.first);
-    for (int r = 0; r < rows.count; ++r) {
-      const int place = rows.places[r];
-      total_ = totals + place * width_, pooled_ = memory_ + place * width_;
-      read_row(job_.logits, rows.first + place, logits + place * width_);
-      const bool factored = prepare();
-      in_lanes.add_if(factored && Lanes::suit(job_), place);
-      if (factored && Lanes::suit(job_)) continue;
-      source_.start_row(rows.first, place, coordinates);
-      spread_row(logits + place * width_, factored, sums);
-    }
-    for (int r = 0, group = lanes_.rows_at_once(); r < in_lanes.count; r += group) {
-      const int count = smaller(group, in_lanes.count - r), *places = in_lanes.places + r;
-      lanes_.start(rows.first, places, count, coordinates, {logits, tile_, width_, width_});
-      lanes_.add_gradients({totals, tile_, width_, width_}, sums);
-      for (int i = 0; i < count; ++i) lanes_.total(i, totals + places[i] * width_);
-    }
-  }
-
-  void spread_row(const float* logits, bool factored, float* const* sums) {
-    grad_ = static_cast<float*>(memcpy(draws_.rows[kLanes], total_, width_ * sizeof(float)));
-    clear(total_, width_);
-    for (int64_t first = 0; first < job_.samples; first += kLanes) {
-      const int count = smaller<int64_t>(kLanes, job_.samples - first);
-      source_.make_rows(logits, first, count, draws_.rows);
-      for (int i = 0; i < count; ++i) mask_padding(draws_.rows[i], job_.out.width);
-      factored ? to_gradients(count) : to_gradients_in_log_space(count);
-      if (sums) source_.add_to_sums({draws_.rows[0], count, width_, width_ + kLanes}, sums);
-    }
-  }
-
-  // Returns whether exp(z - pooled) may be taken as the softmax times exp(-pooled), which is
-  // so unless a probability is near underflow. That factor and 1 / samples go into `total_`.
-  bool prepare() {
-    float *const total = total_, *const pooled = pooled_, share = 1.0f / job_.samples;
-    Floats least{};
-    each_vector([&](int64_t i) {
-      // A class that is masked in every draw gets no gradient, where -inf - -inf would give NaN.
-      const Floats value = load(pooled + i), finite = value == -kInfinity ? Floats{} : value;
-      store(pooled + i, finite), least = smaller(finite, least);
-    });
-    const bool factored = job_.pooling == Pooling::probs && reduce(least, kMin) > -40;
-    each_vector([&](int64_t i) {
-      store(total + i,
-            load(total + i) * (factored ? share * exponential(-load(pooled + i)) : splat(share)));
-    });
-    return factored;
-  }
-
-  // Both turn the draws into their gradients, and add those to `total_`.
-  void to_gradients(int count) {
-    float *const grad = grad_, *const total = total_;
-    in_blocks<4>(count, [&](int64_t first, auto block) FF_INLINED {
-      constexpr int N = decltype(block)::value;
-      float *z[N], peaks[N], scales[N], shares[N];
-      Floats sums[N] = {}, weighted[N] = {};
-      FF_UNROLL
-      for (int n = 0; n < N; ++n) z[n] = draws_.rows[first + n], peaks[n] = peak_of(z[n], width_);
-      each_vector([&](int64_t i) FF_INLINED {
-        Floats terms[N];
-        FF_UNROLL
-        for (int n = 0; n < N; ++n) terms[n] = load(z[n] + i) - peaks[n];
-        exponentiate(terms);
-        FF_UNROLL
-        for (int n = 0; n < N; ++n)
-          store(z[n] + i, terms[n]), sums[n] += terms[n], weighted[n] += terms[n] * load(grad + i);
-      });
-      FF_UNROLL
-      for (int n = 0; n < N; ++n) {
-        scales[n] = 1 / reduce(sums[n], kAdd);
-        shares[n] = reduce(weighted[n], kAdd) * scales[n] * scales[n];
-      }
-      each_vector([&](int64_t i) FF_INLINED {
-        Floats sum = load(total + i), own = load(grad + i);
-        FF_UNROLL
-        for (int n = 0; n < N; ++n) {
-          const Floats q = load(z[n] + i) * (own * scales[n] - shares[n]);
-          store(z[n] + i, q), sum += q;
-        }
-        store(total + i, sum);
-      });
-    });
-  }
-
-  void to_gradients_in_log_space(int count) {
-    const Pooling pooling = job_.pooling;
-    if (pooling == Pooling::probs) log_softmax(draws_.rows, count, width_);
-    const auto part = [&](const float* z, int64_t i) {
-      const Floats own = load(grad_ + i);
-      return pooling == Pooling::logits ? own : own * exponential(load(z + i) - load(pooled_ + i));
-    };
-    for (float* const* z = draws_.rows; z < draws_.rows + count; ++z) {
-      Floats parts{};
-      if (pooling == Pooling::probs) each_vector([&](int64_t i) { parts += part(*z, i); });
-      const float share = reduce(parts, kAdd);
-      each_vector([&](int64_t i) {
-        Floats q = part(*z, i);
-        if (pooling == Pooling::probs) q -= share * exponential(load(*z + i));
-        store(*z + i, q), store(total_ + i, load(total_ + i) + q);
-      });
-    }
+  void add_to_sums(const Picked& rows, const float* totals, const Block& coordinates,
+                   float* const* sums) const {
+    const Buffer<> weights(rows.count, rank_), own(rows.count, width_);
+    weigh(job_.steering, rows, coordinates, rank_, weights);
+    for (int i = 0; i < rows.count; ++i)
+      memcpy(own + i * width_, totals + rows.places[i] * width_, width_ * sizeof(float));
+    combine(sums, rank_, {weights, 1, rank_}, {own, rows.count, width_, width_}, sums);
   }
 
   const SmoothBackward& job_;
-  Draws source_;
-  Lanes lanes_;
   const int64_t rank_, width_, along_, tile_;
-  const Buffer<> memory_, coordinates_;  // pooled, logits and draws; coordinates and weights
-  const Addresses<float> draws_;         // and a row for `grad_`
-  float *grad_, *pooled_, *total_;       // of the row whose draws are being made
+  const Buffer<> pooled_, logits_, coordinates_;
+  Draws draws_;
+  Lanes lanes_;
+  RowGradient row_gradient_;
 };
 
 void smooth_backward(const SmoothBackward& job) {

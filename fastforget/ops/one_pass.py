@@ -13,7 +13,7 @@ from fastforget.ops.linear_head import Constants, by_reference, remember
 from fastforget.ops.native import CPU, native
 from fastforget.ops.operator import is_unobserved, needs_grad
 
-_SMALL_HEAD = 2**20  # weights; past that, many rows are a large product, which BLAS does better
+_SMALL_HEAD = 2**20  # weights; past that, many rows are a large product, which is left to BLAS
 
 
 def suits_one_pass(h: Tensor, weight: Tensor) -> bool:
