@@ -77,11 +77,13 @@ FF_APART void combine_strips(const E* const* x, int64_t rows, const Weights& wei
 template <class E>
 void combine(const std::remove_const_t<E>* const* x, int64_t rows, Weights weights, const Block& m,
              E* const* out, Lookahead ahead = {}) {
-  // Strips of three vectors make up for what fours leave, since a narrower one mostly waits. The
-  // narrowest comes first, so that an overlapping vector shares its strip with its neighbour.
+  // Strips are four vectors wide, and some are three to make up the width, since a narrower one
+  // mostly waits. Only 1, 2 and 5 vectors need such a strip. It comes first, so that an overlapping
+  // vector shares its strip with its neighbour.
   const int64_t vectors = padded(m.width) / kLanes;
-  const int64_t narrow = vectors < 3 || vectors == 5 ? vectors % 3 : 0;
-  const int64_t threes = narrow * kLanes, fours = threes + ((narrow - vectors) & 3) * 3 * kLanes;
+  const int64_t narrow = vectors == 1 ? 1 : vectors == 2 || vectors == 5 ? 2 : 0;
+  const int64_t threes = (4 - (vectors - narrow) % 4) % 4;
+  const int64_t first_three = narrow * kLanes, first_four = first_three + threes * 3 * kLanes;
   ahead.spread_over((rows + 2) / 3 * ((vectors + 3) / 4) * larger<int64_t>(1, m.rows));
   const auto run = [&](int64_t first, int64_t count, auto block) FF_INLINED {
     const Weights own = weights.from(first, 0);
@@ -90,8 +92,9 @@ void combine(const std::remove_const_t<E>* const* x, int64_t rows, Weights weigh
         combine_strips<block.value, each.value>(x ? x + first : x, count, own, m, begin, end,
                                                 out + first, ahead);
     };
-    narrow == 1 ? strips(Count<1>{}, 0, threes) : strips(Count<2>{}, 0, threes);
-    strips(Count<3>{}, threes, fours), strips(Count<4>{}, fours, m.width);
+    narrow == 1 ? strips(Count<1>{}, 0, first_three) : strips(Count<2>{}, 0, first_three);
+    strips(Count<3>{}, first_three, first_four);
+    strips(Count<4>{}, first_four, m.width);
   };
   const int64_t whole = rows - rows % 3;
   if (whole) run(0, whole, Count<3>{});

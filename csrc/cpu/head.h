@@ -24,7 +24,7 @@ inline void find_coordinates(Projector& project, const Block& x, const Block& ba
     memcpy(coordinates + moved.places[i] * stride, found + i * rank, rank * sizeof(float));
 }
 
-// If no row has draws they were not made, and are kept as 0.
+// If no row moves they were not made, and are kept as 0.
 inline void keep_directions(const Block& directions, const View& kept) {
   if (kept.data && !directions.rows)
     clear(reinterpret_cast<float*>(kept.data), kept.rows * kept.width);
@@ -59,16 +59,16 @@ inline void smooth_few_rows(const SmoothHead& job) {
   for (int64_t first = 0; first < rows; first += kMostRows)
     find_coordinates(project, h.part(first, smaller<int64_t>(kMostRows, rows - first)), basis,
                      job.steering, found + first * along);
-  bool drawn = false;
-  for (int64_t i = 0; has_draws(job) && i < rows; ++i)
-    drawn |= is_gated(__builtin_fabsf(*coordinates[i]), job.steering);
+  bool moves = false;
+  for (int64_t i = 0; i < rows; ++i) moves |= is_moved(*coordinates[i], job.steering);
 
   // Without draws the rows themselves are moved, which spares the basis its way through the head.
+  const bool drawn = moves && has_draws(job), moved_first = moves && !drawn;
   const int64_t passed = drawn ? rank : 0;
   const Buffer<const float*> x(1, rows + passed);
   for (int64_t i = 0; i < rows + passed; ++i) x[i] = i < rows ? h[i] : basis[i - rows];
-  const Buffer<> moved(drawn ? 0 : rows, spaced(h.width)), logits(rows + passed, width);
-  if (!drawn) move_rows(job, h, basis, coordinates, moved, x);
+  const Buffer<> moved(moved_first ? rows : 0, spaced(h.width)), logits(rows + passed, width);
+  if (moved_first) move_rows(job, h, basis, coordinates, moved, x);
   through_head(x, rows + passed, job.weight, logits);
 
   const Block directions{logits + rows * width, passed, width, width};

@@ -57,7 +57,10 @@ class Lanes {
         for (int i = 0; i < block.value; ++i) shares[i] += terms[c + i] * grad[c + i];
       });
       const Floats share = (shares[0] + shares[1]) * scale;
-      for (int64_t c = 0; c < classes; ++c) totals[c] += terms[c] *= scale * (grad[c] - share);
+      for (int64_t c = 0; c < classes; ++c) {
+        const Floats own = terms[c] * (scale * (grad[c] - share));
+        terms[c] = own, totals[c] += own;
+      }
       if (sums) draws_.add_to_sums(to_rows(terms), sums);
     }
     to_rows(totals);

@@ -108,11 +108,11 @@ class Reader {
 
   Block read(int64_t first, int64_t count) const {
     const int64_t width = width_of(view_, Ends::ragged);
-    if (!borrows_)
-      return read_rows(view_, first, count, memory_, stride_),
-             Block{memory_, count, width, stride_};
-    return {reinterpret_cast<float*>(row_address(view_, first)), count, width,
-            row_stride(view_) / 4};
+    if (borrows_)
+      return {reinterpret_cast<float*>(row_address(view_, first)), count, width,
+              row_stride(view_) / 4};
+    read_rows(view_, first, count, memory_, stride_);
+    return {memory_, count, width, stride_};
   }
 
  private:

@@ -5,6 +5,10 @@
 #include <new>
 #include <utility>
 
+#ifndef __has_feature
+#define __has_feature(feature) 0
+#endif
+
 namespace ff {
 namespace {
 
@@ -15,7 +19,7 @@ constexpr uintptr_t kSpan = 64 << 10;  // whole pages, at each size that Linux g
 
 // Each thread's scratch memory. Asking malloc would take a good part of a small call.
 thread_local struct Arena {
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
   static constexpr int64_t kBytes = 0;  // the sanitizer knows the size only of what is allocated
 #else
   static constexpr int64_t kBytes = 1 << 20;

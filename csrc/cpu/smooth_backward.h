@@ -38,11 +38,11 @@ class Spreader {
     read_rows(job_.pooled, first, count, pooled_, width_);
     const Fates rows(job_, first, coordinates);
     // The shares of "lse" and "logits" add up to 1, so only the directions' gradient needs each.
-    if (sums || job_.pooling == Pooling::probs)
-      spread_draws(rows.drawn, totals, coordinates, sums);
-    else
-      spread_singles(rows.drawn, count, totals);
-    spread_singles(rows.single, count, totals);
+    const bool needs_draws = sums || job_.pooling == Pooling::probs;
+    if (needs_draws) spread_draws(rows.drawn, totals, coordinates, sums);
+    Picked all(first);
+    for (int i = 0; !needs_draws && i < count; ++i) all.add_if(true, i);
+    spread_singles(needs_draws ? rows.single : all, count, totals);
     if (sums && rows.moved_once.count) add_to_sums(rows.moved_once, totals, coordinates, sums);
   }
 

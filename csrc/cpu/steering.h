@@ -23,8 +23,8 @@ struct Picked {
   explicit Picked(int64_t first) : first(first) {}
 
   // Without a branch, since gates follow no pattern.
-  FF_INLINE void add_if(bool wanted, int place, bool is_gated = true) {
-    places[count] = place, gated[count] = is_gated, count += wanted;
+  FF_INLINE void add_if(bool wanted, int place, bool has_noise = true) {
+    places[count] = place, noisy[count] = has_noise, count += wanted;
   }
 
   template <class E>
@@ -36,10 +36,10 @@ struct Picked {
 
   const int64_t first;
   int count = 0, places[kMostRows];
-  bool gated[kMostRows];
+  bool noisy[kMostRows];
 };
 
-// Turns the rows' coordinates into their weights: times the gain, plus one draw where gated.
+// Turns the rows' coordinates into their weights: times the gain, plus one draw if noisy.
 inline void steer(const Steering& steering, const Picked& rows, int64_t rank, Totals weights) {
   const float gain = steering.gain;
   for (int64_t i = 0, end = rows.count * weights.stride; i < end; ++i) weights.data[i] *= gain;
@@ -50,7 +50,7 @@ inline void steer(const Steering& steering, const Picked& rows, int64_t rank, To
     float* owners[kLanes];
     int lanes = 0;
     for (; i < rows.count && lanes < kLanes; ++i)
-      if (rows.gated[i])
+      if (rows.noisy[i])
         slots.set_row(lanes, rows.first + rows.places[i]),
             owners[lanes++] = weights.data + i * weights.stride;
     if (!lanes) return;

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +78,7 @@ def project_smooth(
                 result = _in_one_native_call(h, U, center, linear, plan, generator)
                 if result is not None:
                     return result
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, BufferError):
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
         pass  # The way below fails too, and its checks say what is wrong.
 
     check_basis("U", U, h)
@@ -150,8 +150,7 @@ def _in_one_native_call(
             return EditFunction.apply(h, constants)
         native.edit(out := torch.empty_like(h), h, *constants, None, False)
         return out
-    parameters: dict[str, Any] = head._parameters  # a module's attributes are slow to find
-    weight, bias = parameters["weight"], parameters["bias"]
+    weight, bias = head.weight, head.bias
     if not (
         suits_one_pass(h, weight)
         and is_unobserved(h, weight, bias, U, center, allow_grad_of_first=3)

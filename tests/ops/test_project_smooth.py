@@ -106,6 +106,29 @@ def test_common_cpu_calls_do_not_fall_back_to_the_slow_way(mode, classes, rows):
     slow_way.assert_not_called()
 
 
+@pytest.mark.parametrize("project", ["gated", "all"])
+@pytest.mark.parametrize("samples", [1, 3, 16])
+@pytest.mark.parametrize("rows", [2, 60])
+@torch.no_grad()
+def test_a_row_does_not_depend_on_whether_others_are_gated(rows, samples, project):
+    h, U, head = torch.randn(rows, 16), torch.eye(16, 2), nn.Linear(16, 10)
+    settings = {"alpha": 0.5, "tau": 1.0, "samples": samples, "project": project}
+    for own in (0.3, 5.0):
+        found = []
+        for others in (0.3, 5.0):
+            h[0, 0], h[1:, 0] = own, others
+            found.append(ff.project_smooth(h, U, head, generator=seeded(), **settings)[0])
+        assert torch.equal(*found)
+
+
+@torch.no_grad()
+def test_a_weight_set_on_the_instance_is_the_one_used():
+    h, U, head = torch.randn(5, 8), basis(8, 2), nn.Linear(8, 3)
+    vars(head)["weight"] = torch.randn(3, 8)
+    found = ff.project_smooth(h, U, head, aggregate="logits")
+    torch.testing.assert_close(found, head(h - h @ U @ U.T))
+
+
 def test_hooks_on_a_linear_head_run():
     h, U, head = torch.randn(5, 8), basis(8, 2), nn.Linear(8, 3)
     head.register_forward_hook(lambda module, inputs, output: output + 7)
