@@ -44,7 +44,7 @@ def recipes(device: torch.device) -> list[Recipe]:
     seed = int(os.environ.get("FASTFORGET_SEED", random.randrange(10**6)))
     dice, found = random.Random(seed), []
     on_cpu, sets = device.type == "cpu", native.instruction_sets()
-    count = int(os.environ.get("FASTFORGET_SHAPES", 8))
+    count = int(os.environ.get("FASTFORGET_SHAPES", 12))
     for kind, dtype, number in itertools.product(KINDS, DTYPES, range(count)):
         drawn = draw(kind, dtype, _MOST_WORK[device.type], dice)
         labels = {"seed": seed} | ({"threads": 1 + number % 2} if on_cpu else {})

@@ -11,7 +11,10 @@ constexpr int64_t kWorthACopy = 256;  // rows for which aligning the weights pay
 
 // Whether threads should share out the weights, each being read once, and not the rows.
 inline bool has_few_rows(int64_t rows, const View& weight) {
-  return rows <= kMostRows || (rows <= kFewRows && weight.rows * weight.width > 1 << 17);
+  const int64_t size = weight.rows * weight.width;
+  // Narrow weights are worth turning, which only the way for many rows does.
+  const bool large = size > (weight.width <= 64 ? kSmallHead : 1 << 17);
+  return rows <= (large ? kFewRows : kMostRows);
 }
 
 // Rows at a time: more where each read of the weights is slow, or where the rows are small.

@@ -53,7 +53,8 @@ struct SmoothBackward : SmoothLogits {
   View of_directions;  // optional
 };
 
-constexpr int64_t kFewRows = 192;  // up to here, smooth_head suits a head of any size
+// smooth_head suits few rows or a head of few weights. Larger products are left to BLAS.
+constexpr int64_t kFewRows = 192, kSmallHead = 1 << 20;
 
 struct SmoothHead : Smooth {
   View h, basis, center, weight, bias;  // basis is k rows of d

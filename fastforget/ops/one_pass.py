@@ -13,12 +13,12 @@ from fastforget.ops.linear_head import Constants, by_reference, remember
 from fastforget.ops.native import CPU, native
 from fastforget.ops.operator import is_unobserved, needs_grad
 
-_SMALL_HEAD = 2**20  # weights; past that, many rows are a large product, which is left to BLAS
-
 
 def suits_one_pass(h: Tensor, weight: Tensor) -> bool:
     size = h.numel()
-    return size > 0 and (weight.numel() <= _SMALL_HEAD or size <= native.FEW_ROWS * h.shape[-1])
+    return size > 0 and (
+        weight.numel() <= native.SMALL_HEAD or size <= native.FEW_ROWS * h.shape[-1]
+    )
 
 
 def _smooth(

@@ -22,7 +22,7 @@ _NOTHING = contextlib.nullcontext()
 # Looked up once: every call asks these, and a small kernel takes only a microsecond or two.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _under_functorch = torch._C._are_functorch_transforms_active
-_jit_trace = torch._C._get_tracing_state
+_under_jit_trace = torch._C._is_tracing
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
@@ -49,7 +49,7 @@ def needs_plain_torch() -> bool:
 
 
 def _is_transformed() -> bool:
-    return _under_functorch() or forward_ad._current_level >= 0 or _jit_trace() is not None
+    return _under_functorch() or forward_ad._current_level >= 0 or _under_jit_trace()
 
 
 def is_unobserved(*tensors: Tensor | None, allow_grad_of_first: int = 0) -> bool:

@@ -76,10 +76,12 @@ def test_every_narrow_width_in_place_and_within_its_rows(instruction_set, dtype)
         assert_matches(memory, expected)
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16), (2, 19)])
-def test_high_ranks_on_few_rows(list_device, rows, rank):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16), (2, 19), (12, 19)])
+def test_high_ranks_on_few_rows(list_device, rows, rank, dtype):
     h, A, B = (torch.randn(s, device=list_device) for s in [(rows, 141), *[(141, rank)] * 2])
-    arguments = (h, A / 12, B / 12, None, None, None, None, -1.0, 0.01, False, 0.0)
+    h, A, B, (center, shift) = (x.to(dtype) for x in (h, A / 12, B / 12, B.T[:2]))
+    arguments = (h, A, B, center, shift, None, None, -1.0, 0.3, False, 0.0)
     assert_matches(edit(*arguments), reference(*in_float64(arguments)))
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastforget as ff
-from fastforget.ops import aggregate, noise, one_pass, smooth
+from fastforget.ops import aggregate, noise, smooth
 from fastforget.ops.native import native
 from tests.ops import strategies as some
 from tests.ops.strategies import assert_matches
@@ -28,7 +28,7 @@ def seeded(seed=0):
 def either_product(request, monkeypatch):
     """On a CPU, many rows under a large head take another way."""
     if request.param == "BLAS":
-        monkeypatch.setattr(one_pass, "_SMALL_HEAD", 0)
+        monkeypatch.setattr(native, "SMALL_HEAD", 0)
         monkeypatch.setattr(native, "FEW_ROWS", 48)
 
 
