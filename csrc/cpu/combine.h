@@ -50,25 +50,21 @@ FF_INLINE void combine_block(const E* const* x, Weights weights, Block m, int64_
   for (int v = 0; v < Vectors; ++v) store_floats(out[r] + at + offset(v), sums[r][v]);
 }
 
-// Columns [begin, end), a span at a time: that much of m stays in L1 while the rows pass it.
+// Columns [begin, end) of rows whose count is a multiple of Rows.
 template <int Rows, int Vectors, class E>
 FF_APART void combine_strips(const E* const* x, int64_t rows, const Weights& weights,
                              const Block& m, int64_t begin, int64_t end, E* const* out,
                              Lookahead& shared) {
   Lookahead ahead = shared;
   const Block basis = m;
-  const int64_t span =
-      Vectors < 4 || rows == Rows ? end : 4 * kLanes * (1 + kInL1 / (4 * kLanes) / (m.rows + 1));
-  for (; begin < end; begin += span) {
-    Weights own = weights;
-    for (int64_t r = 0; r < rows; r += Rows, own.data += Rows * own.row_stride) {
-      const E* from[Rows];
-      E* to[Rows];
-      FF_UNROLL
-      for (int i = 0; i < Rows; ++i) from[i] = x ? x[r + i] : nullptr, to[i] = out[r + i];
-      for (int64_t at = begin; at < smaller(begin + span, end); at += Vectors * kLanes)
-        combine_block<Rows, Vectors>(from, own, basis, at, to, ahead);
-    }
+  Weights own = weights;
+  for (int64_t r = 0; r < rows; r += Rows, own.data += Rows * own.row_stride) {
+    const E* from[Rows];
+    E* to[Rows];
+    FF_UNROLL
+    for (int i = 0; i < Rows; ++i) from[i] = x ? x[r + i] : nullptr, to[i] = out[r + i];
+    for (int64_t at = begin; at < end; at += Vectors * kLanes)
+      combine_block<Rows, Vectors>(from, own, basis, at, to, ahead);
   }
   shared = ahead;
 }
@@ -85,21 +81,22 @@ void combine(const std::remove_const_t<E>* const* x, int64_t rows, Weights weigh
   const int64_t threes = (4 - (vectors - narrow) % 4) % 4;
   const int64_t first_three = narrow * kLanes, first_four = first_three + threes * 3 * kLanes;
   ahead.spread_over((rows + 2) / 3 * ((vectors + 3) / 4) * larger<int64_t>(1, m.rows));
-  const auto run = [&](int64_t first, int64_t count, auto block) FF_INLINED {
-    const Weights own = weights.from(first, 0);
-    const auto strips = [&](auto each, int64_t begin, int64_t end) FF_INLINED {
-      if (begin < end)
-        combine_strips<block.value, each.value>(x ? x + first : x, count, own, m, begin, end,
-                                                out + first, ahead);
+  const auto strips = [&](auto each, int64_t begin, int64_t end) FF_INLINED {
+    const auto run = [&](int64_t first, int64_t count, auto block) FF_INLINED {
+      combine_strips<block.value, each.value>(x ? x + first : x, count, weights.from(first, 0), m,
+                                              begin, end, out + first, ahead);
     };
-    narrow == 1 ? strips(Count<1>{}, 0, first_three) : strips(Count<2>{}, 0, first_three);
-    strips(Count<3>{}, first_three, first_four);
-    strips(Count<4>{}, first_four, m.width);
+    const int64_t whole = rows - rows % 3;
+    if (whole) run(0, whole, Count<3>{});
+    in_blocks<2>(
+        rows, [&](int64_t first, auto block) FF_INLINED { run(first, block.value, block); }, whole);
   };
-  const int64_t whole = rows - rows % 3;
-  if (whole) run(0, whole, Count<3>{});
-  in_blocks<2>(
-      rows, [&](int64_t first, auto block) FF_INLINED { run(first, block.value, block); }, whole);
+  if (narrow) narrow == 1 ? strips(Count<1>{}, 0, first_three) : strips(Count<2>{}, 0, first_three);
+  if (threes) strips(Count<3>{}, first_three, first_four);
+  // A span of m stays in L1 while the rows pass it.
+  const int64_t span = rows <= 3 ? m.width : 4 * kLanes * (1 + kInL1 / (4 * kLanes) / (m.rows + 1));
+  for (int64_t begin = first_four; begin < m.width; begin += span)
+    strips(Count<4>{}, begin, smaller(begin + span, m.width));
 }
 
 }  // namespace

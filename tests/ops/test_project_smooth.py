@@ -265,7 +265,7 @@ def head_derivatives(h, U, head, **settings):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("alpha", "samples"), [(1.0, 1), (0.5, 1), (0.5, 3)])
-@pytest.mark.parametrize(("rows", "d", "classes"), HEADS)
+@pytest.mark.parametrize(("rows", "d", "classes"), [*HEADS, (193, 1031, 1100)])  # and by BLAS
 def test_large_heads_and_many_rows(instruction_set, rows, d, classes, alpha, samples, dtype):
     h, U, head = torch.randn(rows, d).to(dtype), basis(d, 5), nn.Linear(d, classes).to(dtype)
     settings = {"alpha": alpha, "samples": samples, "tau": 0.0 if rows == 1 else 0.6}
