@@ -77,28 +77,27 @@ FF_APART void write_rows(const View& view, int64_t first, int64_t count, const f
   });
 }
 
-FF_INLINE void read_row(const View& view, int64_t row, float* to) {
-  read_rows(view, row, 1, to, 0);
+// These two move one row, or as one a `count` of them that lie end to end.
+inline void read_row(const View& view, int64_t row, float* to, int64_t count = 1) {
+  with_type(view.type, [&](auto tag) {
+    read_elements<tag.value>(row_address(view, row), view.step, count * view.width, to);
+  });
 }
 
-FF_INLINE void write_row(const View& view, int64_t row, const float* from) {
-  write_rows(view, row, 1, from, 0);
+inline void write_row(const View& view, int64_t row, const float* from, int64_t count = 1) {
+  with_type(view.type, [&](auto tag) {
+    write_elements<tag.value>(row_address(view, row), view.step, count * view.width, from);
+  });
 }
 
 // Lays rows end to end, and may write up to a vector past the last.
 inline void read_joined(const View& view, int64_t first, int64_t count, float* to) {
-  if (is_dense(view))
-    return with_type(view.type, [&](auto tag) {
-      read_elements<tag.value>(row_address(view, first), view.step, count * view.width, to);
-    });
+  if (is_dense(view)) return read_row(view, first, to, count);
   for (int64_t row = 0; row < count; ++row) read_row(view, first + row, to + row * view.width);
 }
 
 inline void write_joined(const View& view, int64_t first, int64_t count, const float* from) {
-  if (is_dense(view))
-    return with_type(view.type, [&](auto tag) {
-      write_elements<tag.value>(row_address(view, first), view.step, count * view.width, from);
-    });
+  if (is_dense(view)) return write_row(view, first, from, count);
   for (int64_t row = 0; row < count; ++row) write_row(view, first + row, from + row * view.width);
 }
 
