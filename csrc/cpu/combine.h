@@ -11,12 +11,16 @@ namespace {
 // A small matrix of weights under any layout, and a row that is added as it is.
 struct Weights {
   Weights from(int64_t row, int64_t column) const {
-    return {data + row * row_stride + column * column_stride, row_stride, column_stride, shift};
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride, shift,
+            apart};
   }
 
   const float* data;
   int64_t row_stride, column_stride;
   const float* shift = nullptr;
+  // Terms go onto x in order, so that a first one can cancel it exactly, as erasing a column needs.
+  // If `apart`, they are summed first, which rounds less where x is a long running total.
+  bool apart = false;
 };
 
 // All is read before any is written, so the last vector may overlap even in place.
@@ -26,6 +30,9 @@ FF_INLINE void combine_block(const E* const* x, Weights weights, Block m, int64_
   const int64_t last = smaller<int64_t>((Vectors - 1) * kLanes, m.width - kLanes - at);
   const auto offset = [last](int v) { return v == Vectors - 1 ? last : v * kLanes; };
   Floats sums[Rows][Vectors] = {};
+  if (x[0] && !weights.apart) FF_UNROLL
+  for (int r = 0; r < Rows; ++r) FF_UNROLL
+  for (int v = 0; v < Vectors; ++v) sums[r][v] = load_floats(x[r] + at + offset(v));
   const float *basis = m.data + at, *weight = weights.data;
   for (int64_t left = m.rows; left--; basis += m.stride, weight += weights.column_stride) {
     Floats factor[Rows];
@@ -39,7 +46,7 @@ FF_INLINE void combine_block(const E* const* x, Weights weights, Block m, int64_
     }
     ahead.advance();
   }
-  if (x[0]) FF_UNROLL
+  if (x[0] && weights.apart) FF_UNROLL
   for (int r = 0; r < Rows; ++r) FF_UNROLL
   for (int v = 0; v < Vectors; ++v) sums[r][v] += load_floats(x[r] + at + offset(v));
   if (weights.shift) FF_UNROLL

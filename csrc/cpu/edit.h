@@ -23,12 +23,9 @@ inline bool is_gated_along_a(const Edit& job) {
 struct EditOperands {
   explicit EditOperands(const Edit& job)
       : as_stored(job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes &&
-                  is_stored_ready(job.a) && is_stored_ready(job.b)),
+                  is_stored_ready(job.a) && is_same(job.a, job.b)),
         a(as_stored ? transposed(job.a) : job.a, Ends::ragged, job.h.rows > 2 * kTile),
-        own_b(is_same(job.a, job.b) ? View()
-              : as_stored           ? transposed(job.b)
-                                    : job.b,
-              Ends::ragged, job.h.rows > 2 * kTile),
+        own_b(is_same(job.a, job.b) ? View() : job.b, , Ends::ragged, job.h.rows > 2 * kTile),
         center(job.center, Ends::ragged),
         shift(job.shift, Ends::ragged),
         own_gate(as_stored && is_gated_along_a(job) ? rows_of(job.a, 0, 1) : job.gate,
@@ -36,7 +33,9 @@ struct EditOperands {
         b(own_b ? own_b : a),
         gate(!as_stored && is_gated_along_a(job) ? a.part(0, 1) : Block(own_gate)) {}
 
-  const bool as_stored;  // a and b are d x k: for a row or two, transposing them costs the most
+  // a and b are one d x k matrix: for a row or two, transposing it costs the most. That way sums a
+  // move before it adds it, so it is not for erasures, whose terms must cancel exactly.
+  const bool as_stored;
   const Matrix a, own_b, center, shift, own_gate;
   const Block b, gate;
 };

@@ -12,6 +12,7 @@ inline void multiply_tile(const Addresses<float>& out, int64_t rows, Weights wei
                           Lookahead afterwards = {}) {
   // Under few rows m passes at memory speed, and hardware follows only a few streams.
   const int64_t size = m.width <= 128 ? 128 : rows <= 3 ? 8 : 32;
+  weights.apart = true;
   const Reader parts(m, smaller(size, m.rows));
   for (int64_t j = 0; j < m.rows; j += size)
     combine(j ? out.rows : nullptr, out.count, weights.from(0, j),

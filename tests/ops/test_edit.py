@@ -81,8 +81,9 @@ def test_every_narrow_width_in_place_and_within_its_rows(instruction_set, dtype)
 def test_high_ranks_on_few_rows(list_device, rows, rank, dtype):
     h, A, B = (torch.randn(s, device=list_device) for s in [(rows, 141), *[(141, rank)] * 2])
     h, A, B, (center, shift) = (x.to(dtype) for x in (h, A / 12, B / 12, B.T[:2]))
-    arguments = (h, A, B, center, shift, None, None, -1.0, 0.3, False, 0.0)
-    assert_matches(edit(*arguments), reference(*in_float64(arguments)))
+    for back in (A, B):
+        arguments = (h, A, back, center, shift, None, None, -1.0, 0.3, False, 0.0)
+        assert_matches(edit(*arguments), reference(*in_float64(arguments)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -105,6 +106,14 @@ def test_rounds_as_torch_does(instruction_set, dtype):
     h, zero = torch.zeros(len(shift), dtype=dtype), torch.zeros(len(shift), 1)
     found = edit(h, zero, zero, None, shift, None, None, 1.0, 0.0, False, 0.0)
     assert torch.equal(found, shift.to(dtype))
+
+
+@pytest.mark.parametrize(("rows", "d", "rank"), [(30, 6, 2), (30, 40, 2), (1, 40, 16)])
+def test_a_column_that_the_first_direction_cancels_leaves_no_trace(instruction_set, rows, d, rank):
+    h, A, B = torch.randn(rows, d), torch.randn(d, rank), torch.eye(d, 1).repeat(1, rank)
+    A[0], A[:, 0] = 0, -torch.eye(d)[0]
+    rest = (A, B, None, None, None, None, 1.0, 0.0, False, 0.0)
+    assert torch.equal(edit(h, *rest), edit(h + 1e6 * torch.eye(d)[0], *rest))
 
 
 def test_offsets_past_two_to_the_31(backend):
