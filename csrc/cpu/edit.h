@@ -25,7 +25,7 @@ struct EditOperands {
       : as_stored(job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes &&
                   is_stored_ready(job.a) && is_same(job.a, job.b)),
         a(as_stored ? transposed(job.a) : job.a, Ends::ragged, job.h.rows > 2 * kTile),
-        own_b(is_same(job.a, job.b) ? View() : job.b, , Ends::ragged, job.h.rows > 2 * kTile),
+        own_b(is_same(job.a, job.b) ? View() : job.b, Ends::ragged, job.h.rows > 2 * kTile),
         center(job.center, Ends::ragged),
         shift(job.shift, Ends::ragged),
         own_gate(as_stored && is_gated_along_a(job) ? rows_of(job.a, 0, 1) : job.gate,
