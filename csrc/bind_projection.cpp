@@ -41,8 +41,9 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   job.shift = Argument::optional(shift, "shift").vector(width);
   job.gate = Argument::optional(gate, "gate").vector(width);
   job.steering = read_steering(seed, gain, threshold, edit_all, noise);
-  job.flags =
-      reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
+  if (!replay && PyByteArray_Check(flags.ptr()) && PyByteArray_Resize(flags.ptr(), job.h.rows))
+    throw py::error_already_set();
+  job.flags = reinterpret_cast<uint8_t*>(tensor_or_bytes(flags, "flags", job.h.rows, Type::u8));
   job.replay = replay && job.flags;
   // Handing over the GIL would take longer than the work.
   if (job.h.rows && job.h.rows <= 16 && width * job.a.rows <= 1024) return kernels().edit(job);
@@ -94,14 +95,6 @@ int64_t kept_floats(int64_t rows, int64_t classes, int64_t rank, bool draws) {
   return rows * (classes + rank) + (draws ? (rows + rank) * classes : 0);
 }
 
-int64_t kept_size(py::handle h, py::handle weight, py::handle basis, float noise, int64_t samples) {
-  Smooth job;
-  job.steering.noise = noise, job.samples = samples;
-  return kept_floats(Argument(h, "h").rows(kAny, kAny).rows,
-                     Argument(weight, "head.weight").matrix(kAny, kAny).rows,
-                     Argument(basis, "U").columns(kAny, kAny).rows, has_draws(job));
-}
-
 Kept read_kept(py::handle kept, const Smooth& job, int64_t rank) {
   const int64_t rows = job.out.rows, classes = job.out.width;
   const int64_t count = kept_floats(rows, classes, rank, has_draws(job));
@@ -115,48 +108,61 @@ Kept read_kept(py::handle kept, const Smooth& job, int64_t rank) {
   return {take(rows, classes), take(rows, rank), take(rows, classes), take(rank, classes)};
 }
 
-void smooth_head(py::handle out, py::handle h, py::handle basis, py::handle center,
-                 py::handle weight, py::handle bias, py::handle seed, float gain, float threshold,
-                 bool edit_all, float noise, int64_t samples, std::string_view aggregate,
-                 py::handle kept) {
+// Returns the result, and what its gradient needs if `keep`.
+py::tuple smooth_head(py::handle h, py::handle weight, py::handle bias, py::handle basis,
+                      py::handle center, py::handle seed, float gain, float threshold,
+                      bool edit_all, float noise, int64_t samples, std::string_view aggregate,
+                      bool keep) {
   SmoothHead job;
   read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
-  job.out = Argument(out, "out").rows(kAny, kAny);
-  job.h = Argument(h, "h").rows(job.out.rows, kAny);
+  const Argument rows(h, "h");
+  job.h = rows.rows(kAny, kAny);
   job.basis = Argument(basis, "U").columns(kAny, job.h.width);
   job.center = Argument::optional(center, "center").vector(job.h.width);
-  job.weight = Argument(weight, "head.weight").matrix(job.out.width, job.h.width);
-  job.bias = Argument::optional(bias, "head.bias").vector(job.out.width);
-  if (!kept.is_none()) {
-    job.kept = read_kept(kept, job, job.basis.rows);
+  job.weight = Argument(weight, "head.weight").matrix(kAny, job.h.width);
+  const int64_t classes = job.weight.rows, rank = job.basis.rows;
+  job.bias = Argument::optional(bias, "head.bias").vector(classes);
+  py::object out = rows.new_rows(classes), kept = py::none();
+  job.out = Argument(out, "out").rows(job.h.rows, classes);
+  if (keep) {
+    kept = rows.new_floats(kept_floats(job.h.rows, classes, rank, has_draws(job)));
+    job.kept = read_kept(kept, job, rank);
     prepare_pages(job.kept.pooled), prepare_pages(job.kept.logits);
   }
   fill_output(kernels().smooth_head, job);
+  return py::make_tuple(out, kept);
 }
 
-// Any of the first three may be None, and `h` unless there is an `of_weight`.
-void smooth_head_backward(py::handle of_h, py::handle of_weight, py::handle of_bias,
-                          py::handle grad, py::handle kept, py::handle h, py::handle weight,
-                          py::handle basis, py::handle seed, float gain, float threshold,
-                          bool edit_all, float noise, int64_t samples, std::string_view aggregate) {
+// Returns the gradients of h, the weight and the bias, each if `needed`. Only the weight's reads h.
+py::tuple smooth_head_backward(py::handle grad, py::handle kept, py::handle h, py::handle weight,
+                               py::handle basis, py::handle seed, float gain, float threshold,
+                               bool edit_all, float noise, int64_t samples,
+                               std::string_view aggregate, const py::tuple& needed) {
   SmoothHeadBackward job;
   read_smooth(job, read_steering(seed, gain, threshold, edit_all, noise), samples, aggregate);
-  job.grad = Argument(grad, "grad").rows(kAny, kAny);
+  const Argument given(grad, "grad"), head(weight, "head.weight");
+  job.grad = given.rows(kAny, kAny);
   const int64_t rows = job.grad.rows, classes = job.grad.width;
-  job.weight = Argument(weight, "head.weight").matrix(classes, kAny);
-  job.basis = Argument(basis, "U").columns(kAny, job.weight.width);
-  job.of_h = Argument::optional(of_h, "of_h").rows(rows, job.weight.width);
+  job.weight = head.matrix(classes, kAny);
+  const int64_t width = job.weight.width;
+  job.basis = Argument(basis, "U").columns(kAny, width);
   job.out = view_of(nullptr, rows, classes, classes);
   const Kept found = read_kept(kept, job, job.basis.rows);
   job.pooled = found.pooled, job.logits = found.logits;
   job.coordinates = found.coordinates, job.directions = found.directions;
-  job.of_bias = Argument::optional(of_bias, "of_bias").vector(classes);
-  if (!of_weight.is_none()) {
-    job.of_weight = Argument(of_weight, "of_weight").matrix(classes, job.weight.width);
-    job.h = Argument(h, "h").rows(rows, job.weight.width);
+  py::object of_h = py::none(), of_weight = py::none(), of_bias = py::none();
+  if (needed[0].cast<bool>()) of_h = given.new_rows(width);
+  if (needed[1].cast<bool>()) {
+    of_weight = head.new_rows(width);
+    job.h = Argument(h, "h").rows(rows, width);
   }
+  if (needed[2].cast<bool>()) of_bias = given.new_floats(classes);
+  job.of_h = Argument::optional(of_h, "of_h").rows(rows, width);
+  job.of_weight = Argument::optional(of_weight, "of_weight").rows(classes, width);
+  job.of_bias = Argument::optional(of_bias, "of_bias").vector(classes);
   prepare_pages(job.of_h), prepare_pages(job.of_weight);
   fill_output(kernels().smooth_head_backward, job);
+  return py::make_tuple(of_h, of_weight, of_bias);
 }
 
 void aggregate(py::handle out, py::handle stacked, std::string_view rule) {
@@ -182,7 +188,6 @@ void bind_projection(py::module_& module) {
   module.def("smooth_backward", smooth_backward);
   module.def("smooth_head", smooth_head);
   module.def("smooth_head_backward", smooth_head_backward);
-  module.def("kept_size", kept_size);
   module.def("aggregate", aggregate);
 }
 

@@ -5,8 +5,8 @@
 #include "cpu/runtime.h"
 
 PYBIND11_MODULE(_C, module) {
-  module.def("connect", [](pybind11::handle tensor_type, uintptr_t parallel_for) {
-    ff::use_tensor_type(tensor_type);
+  module.def("connect", [](pybind11::handle torch, uintptr_t parallel_for) {
+    ff::use_torch(torch);
     ff::use_thread_pool(parallel_for);
   });
   module.def("instruction_sets", ff::instruction_sets);

@@ -5,6 +5,16 @@ namespace {
 
 const dlpack::ExchangeApi* api = nullptr;
 PyTypeObject* tensor_class = nullptr;
+py::handle new_empty, float32, dtype_keyword;  // looked up once, and never released
+
+// tensor.new_empty(size), or with dtype=float32
+py::object call_new_empty(py::handle tensor, py::handle size, bool as_float32) {
+  PyObject* arguments[] = {tensor.ptr(), size.ptr(), float32.ptr()};
+  PyObject* made = PyObject_Vectorcall(new_empty.ptr(), arguments, 2,
+                                       as_float32 ? dtype_keyword.ptr() : nullptr);
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
 
 Type read_type(const dlpack::Tensor& tensor, const char* name) {
   const auto is = [&](dlpack::TypeCode code, int bits) {
@@ -21,11 +31,15 @@ Type read_type(const dlpack::Tensor& tensor, const char* name) {
 
 }  // namespace
 
-void use_tensor_type(py::handle tensor_type) {
+void use_torch(py::handle torch) {
+  const py::object tensor_type = torch.attr("Tensor");
   const py::capsule capsule = tensor_type.attr("__dlpack_c_exchange_api__");
   api = capsule.get_pointer<dlpack::ExchangeApi>();
   if (api->major != 1) throw py::import_error("this torch uses an unknown version of DLPack");
   tensor_class = reinterpret_cast<PyTypeObject*>(tensor_type.inc_ref().ptr());
+  new_empty = py::getattr(tensor_type, "new_empty").release();
+  float32 = py::getattr(torch, "float32").release();
+  dtype_keyword = py::make_tuple("dtype").release();
 }
 
 void* current_stream(Device device) {
@@ -35,7 +49,7 @@ void* current_stream(Device device) {
 }
 
 Argument::Argument(py::handle object, const char* name, Device device)
-    : name_(name), present_(true) {
+    : object_(object), name_(name), present_(true) {
   if (!tensor_class || !PyObject_TypeCheck(object.ptr(), tensor_class))
     throw py::type_error(std::string(name) + " must be a tensor");
   if (api->borrow(object.ptr(), &tensor_) != 0) throw py::error_already_set();
@@ -127,6 +141,23 @@ uint64_t Argument::seed() const {
   if (!present_) return 0;
   require(type_ == Type::i64 && count_ == 1, "must hold one int64");
   return *reinterpret_cast<const uint64_t*>(data_);
+}
+
+py::object Argument::new_rows(int64_t width) const {
+  py::tuple shape(tensor_.ndim);
+  for (int dim = 0; dim < tensor_.ndim; ++dim)
+    shape[dim] = dim + 1 < tensor_.ndim ? tensor_.shape[dim] : width;
+  return call_new_empty(object_, shape, false);
+}
+
+py::object Argument::new_floats(int64_t count) const {
+  return call_new_empty(object_, py::int_(count), true);
+}
+
+char* tensor_or_bytes(py::handle object, const char* name, int64_t count, Type type) {
+  if (PyByteArray_Check(object.ptr()) && PyByteArray_Size(object.ptr()) == count * size_of(type))
+    return PyByteArray_AsString(object.ptr());
+  return Argument::optional(object, name).dense(count, type);
 }
 
 }  // namespace ff

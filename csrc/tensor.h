@@ -12,8 +12,8 @@ namespace ff {
 
 namespace py = pybind11;
 
-// Looks up torch's DLPack table. `tensor_type` is torch.Tensor.
-void use_tensor_type(py::handle tensor_type);
+// Looks up torch's DLPack table, and what else is used of its Python side.
+void use_torch(py::handle torch);
 
 struct Device {
   int32_t type = dlpack::kCpu, index = 0;
@@ -44,6 +44,10 @@ class Argument {
   char* dense(int64_t count, Type type) const;
   uint64_t seed() const;  // one int64; 0 when absent
 
+  // New tensors on this one's device.
+  py::object new_rows(int64_t width) const;  // with its dtype and its leading shape
+  py::object new_floats(int64_t count) const;
+
   void require(bool condition, const char* problem) const {
     if (!condition) throw py::value_error(std::string(name_) + " " + problem);
   }
@@ -52,6 +56,7 @@ class Argument {
   explicit Argument(const char* name) : name_(name) {}
   View view(const int64_t* shape, const int64_t* strides, int64_t rows, int64_t width) const;
 
+  py::handle object_;
   const char* name_;
   bool present_ = false;
   dlpack::Tensor tensor_{};
@@ -59,5 +64,8 @@ class Argument {
   Type type_ = Type::f32;
   int64_t count_ = 1;
 };
+
+// The memory of `count` elements, in a dense tensor or in a bytearray. Null for None.
+char* tensor_or_bytes(py::handle object, const char* name, int64_t count, Type type);
 
 }  // namespace ff

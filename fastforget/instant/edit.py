@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fastforget.core.edited import Attachment
 from fastforget.ops.edit import edit
-from fastforget.ops.operator import is_unobserved, working_dtype
+from fastforget.ops.observers import observed
+from fastforget.ops.operator import working_dtype
 
 
 class Edit(Attachment):
@@ -40,7 +41,7 @@ class Edit(Attachment):
         scores = self.scores(h)
         assert scores is not None
         gated = scores >= 1
-        if not (h.is_cpu and is_unobserved(h)):  # the others cannot afford to branch on data
+        if not h.is_cpu or observed(h):  # the others cannot afford to branch on data
             return torch.where(gated.reshape(-1, *[1] * (h.dim() - 1)), self._edit(h, None), h)
         count = sum(gated.tolist())
         if count in (0, len(h)):

@@ -15,12 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastforget.ops.checks import KERNEL_DTYPES, check_floats, check_shape
-from fastforget.ops.native import CPU, native
+from fastforget.ops.native import native
+from fastforget.ops.observers import needs_plain_torch, observed, with_direct_backward
 from fastforget.ops.operator import (
     Operator,
     has_kernel,
-    is_unobserved,
-    needs_plain_torch,
     pull_back,
     working_dtype,
 )
@@ -100,12 +99,13 @@ class _ConfusionLoss(torch.autograd.Function):
         return confusion_backward(logits, labels, saved, grad), None
 
 
+@with_direct_backward
 class _OnTheCpu(torch.autograd.Function):
     """The same for plain CPU tensors, with the least Python: at common sizes that is the cost."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        loss = torch.empty((), dtype=torch.float32, device=CPU)
+        loss = logits.new_empty((), dtype=torch.float32)
         ctx.save_for_backward(logits, labels)
         ctx.sums = native.confusion_loss(loss, logits, labels)
         return loss
@@ -113,7 +113,7 @@ class _OnTheCpu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         logits, labels = ctx.saved_tensors
-        if torch.is_grad_enabled() or not is_unobserved(grad):
+        if torch.is_grad_enabled() or observed(grad):
             return pull_back(_reference_loss, (logits, labels), (True, False))[1](grad)[0], None
         out = torch.empty_like(logits)
         native.confusion_backward(out, logits, labels, ctx.sums, grad)
@@ -126,11 +126,10 @@ def confusion_loss(logits: Tensor, labels: Tensor) -> Tensor:
     A label out of range raises in the CPU kernel. Elsewhere nothing is made to wait: it gives NaN.
     """
     if (
-        is_unobserved(labels)
-        and type(logits) is Tensor
+        type(logits) is Tensor
         and logits.is_cpu
         and logits.dtype in KERNEL_DTYPES
-        and not logits.is_neg()
+        and observed(logits, labels) <= 1
     ):
         try:
             return _OnTheCpu.apply(logits, labels)

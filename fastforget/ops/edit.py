@@ -15,11 +15,10 @@ from torch import Tensor
 from fastforget.ops.checks import check_floats, check_shape
 from fastforget.ops.native import native
 from fastforget.ops.noise import normals
+from fastforget.ops.observers import observed, with_direct_backward
 from fastforget.ops.operator import (
     Operator,
     has_kernel,
-    is_unobserved,
-    needs_grad,
     without_autocast,
     working_dtype,
 )
@@ -98,7 +97,7 @@ operator = Operator(
 
 
 def replay(
-    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | None
+    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | bytearray | None
 ) -> Tensor:
     """The gradient of h, which is the edit with A and B swapped, of the rows that were edited.
 
@@ -106,43 +105,44 @@ def replay(
     gated, and whether to read those flags instead. None stands for every row.
     """
     swapped = (grad, B, A, None, None, None, None, gain, 0.0, False, 0.0)
-    if is_unobserved(grad):
+    if not observed(grad):
         return operator.launch(out, *swapped, flags, flags is not None)
     with without_autocast(grad):  # for a second derivative, or a batch of gradients
         found = reference(*swapped)
     if flags is None:
         return found
-    return torch.where(flags.reshape(*grad.shape[:-1], 1).bool(), found, grad)
+    gated = torch.asarray(flags, dtype=torch.bool, device=grad.device)
+    return torch.where(gated.reshape(*grad.shape[:-1], 1), found, grad)
 
 
+@with_direct_backward
 class EditFunction(torch.autograd.Function):
     """For a gradient of h alone, which needs only the flags to be kept."""
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, constants: tuple[Any, ...]) -> Tensor:
         """`constants` are the other arguments of `reference`."""
-        A, B, _center, _shift, gate, _seed, gain, threshold, edit_all, _noise = constants
-        ctx.gain, flags = gain, None
+        A, B, _center, _shift, gate, _seed, ctx.gain, threshold, edit_all, _noise = constants
+        flags: Tensor | bytearray | None = None
         if not edit_all and (gate is not None or threshold > 0):
-            flags = torch.empty(h.numel() // h.shape[-1], dtype=torch.uint8, device=h.device)
-        ctx.save_for_backward(A, B, flags)
+            # A bytearray, which the kernel sizes, is much cheaper to make than a tensor.
+            flags = bytearray() if h.is_cpu else h.new_empty(h.shape[:-1], dtype=torch.uint8)
+        ctx.save_for_backward(A, B)
+        ctx.flags = flags
         return operator.launch(torch.empty_like(h), h, *constants, flags, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        A, B, flags = ctx.saved_tensors
-        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, flags), None
+        A, B = ctx.saved_tensors
+        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, ctx.flags), None
 
 
 def edit(h: Tensor, *constants: Any, out: Tensor | None = None) -> Tensor:
     """Takes the checked arguments of `reference`."""
     tensors = constants[: operator.tensor_count - 1]
-    if (
-        out is None
-        and has_kernel(h, tensors[0])
-        and is_unobserved(h, *tensors, allow_grad_of_first=1)
-    ):
-        if needs_grad(h):
-            return EditFunction.apply(h, constants)
-        return operator.launch(torch.empty_like(h), h, *constants)
-    return operator(h, *constants, out=out)
+    recorded = observed(h, *tensors)
+    if out is not None or recorded > 1 or not has_kernel(h, tensors[0]):
+        return operator(h, *constants, out=out)
+    if recorded:
+        return EditFunction.apply(h, constants)
+    return operator.launch(torch.empty_like(h), h, *constants)

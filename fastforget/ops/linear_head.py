@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from fastforget.ops.checks import check_floats, check_shape
 from fastforget.ops.edit import is_gated, replay
+from fastforget.ops.observers import observed
 from fastforget.ops.operator import (
     gpu_kernels,
     has_kernel,
-    is_unobserved,
-    needs_grad,
     pull_back,
     without_autocast,
     working_dtype,
@@ -94,8 +93,9 @@ def remember(
     Autograd forbids changes to what is saved, so nothing else is. The seed is left for the caller
     to save: checkpointing may draw another.
     """
-    ctx.inputs = inputs = (h, weight, bias, constants.U, constants.center)
-    ctx.versions, ctx.plan = _versions(inputs), constants.plan
+    U, center, _, ctx.plan = constants
+    ctx.inputs = inputs = (h, weight, bias, U, center)
+    ctx.versions = _versions(inputs)
     return None if not weight.requires_grad else h.clone() if h.is_inference() else h
 
 
@@ -143,7 +143,7 @@ class _Smooth(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, U, seed, pooled, *kept = ctx.saved_tensors
-        if torch.is_grad_enabled() or not is_unobserved(grad):
+        if torch.is_grad_enabled() or observed(grad):
             return by_reference(ctx, grad, seed)
         for_rows, for_weight, _, _ = ctx.needs_input_grad
         of_products = smooth_backward(grad, pooled, *kept, seed, *ctx.plan, for_weight)
@@ -174,10 +174,10 @@ def through_linear(h: Tensor, head: nn.Linear, constants: Constants) -> Tensor:
         check_shape("head.bias", bias, h, (classes,))
     flat = len(leading) == 1
     trainable = (h if flat else h.reshape(-1, d), weight, bias)
-    fused = has_kernel(h, U) and h.numel()
-    if not (fused and is_unobserved(*trainable, U, center, allow_grad_of_first=3)):
+    recorded = observed(*trainable, U, center)
+    if recorded > len(trainable) or not has_kernel(h, U):
         return _differentiable(h, weight, bias, constants)
-    if needs_grad(*trainable):
+    if recorded:
         pooled = _Smooth.apply(*trainable, constants)
     else:
         found = _fused_products(*trainable, U, center)

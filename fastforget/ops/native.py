@@ -15,13 +15,11 @@ except ModuleNotFoundError as error:
         "the extension in place with `pip install -e .`"
     ) from error
 
-__all__ = ["CPU", "native"]
-
-CPU = torch.device("cpu")  # named in each allocation, since the default device may be another
+__all__ = ["native"]
 
 # A lookup through torch's own extension searches the libraries that it depends on.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-native.connect(torch.Tensor, ctypes.cast(_parallel_for, ctypes.c_void_p).value)
+native.connect(torch, ctypes.cast(_parallel_for, ctypes.c_void_p).value)
 
 if _requested := os.environ.get("FASTFORGET_ISA"):
     native.use_instruction_set(_requested)

@@ -1,64 +1,72 @@
-"""project_smooth under an nn.Linear on the CPU, as one kernel each way.
+"""project_smooth's common cases on the CPU, as one call of the extension each way.
 
 At common sizes Python is most of the time, so this does the least of it: the extension checks the
-arguments, and all that a gradient needs is kept in one tensor.
+arguments and makes the results, and all that a gradient needs is kept in one tensor.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 
-from fastforget.ops.linear_head import Constants, by_reference, remember
-from fastforget.ops.native import CPU, native
-from fastforget.ops.operator import is_unobserved, needs_grad
-
-
-def suits_one_pass(h: Tensor, weight: Tensor) -> bool:
-    size = h.numel()
-    return size > 0 and (
-        weight.numel() <= native.SMALL_HEAD or size <= native.FEW_ROWS * h.shape[-1]
-    )
+from fastforget.ops.edit import EditFunction
+from fastforget.ops.linear_head import by_reference, remember
+from fastforget.ops.native import native
+from fastforget.ops.noise import draw_plain_seed
+from fastforget.ops.observers import observed, with_direct_backward
+from fastforget.ops.smooth import Plan
 
 
-def _smooth(
-    h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants, kept: Tensor | None
-) -> Tensor:
-    U, center, seed, plan = constants
-    out = torch.empty(*h.shape[:-1], weight.shape[0], dtype=h.dtype, device=CPU)
-    native.smooth_head(out, h, U, center, weight, bias, seed, *plan, kept)
+def without_head(
+    h: Tensor, U: Tensor, center: Tensor | None, plan: Plan, generator: torch.Generator | None
+) -> Tensor | None:
+    """None unless the case is a common one, and so for `under_head`."""
+    recorded = observed(h, U, center)
+    if recorded > 1:
+        return None
+    gain, threshold, edit_all, noise, _, _ = plan
+    seed = draw_plain_seed(generator, h) if noise else None
+    constants = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
+    if recorded:
+        return EditFunction.apply(h, constants)
+    native.edit(out := torch.empty_like(h), h, *constants, None, False)
     return out
 
 
-class _OnePass(torch.autograd.Function):
+def under_head(
+    h: Tensor,
+    U: Tensor,
+    center: Tensor | None,
+    head: nn.Linear,
+    plan: Plan,
+    generator: torch.Generator | None,
+) -> Tensor | None:
+    # `head.weight` would first raise an AttributeError, and only then look among the parameters.
+    attributes: dict[str, Any] = head._parameters | vars(head)
+    weight, bias = attributes["weight"], attributes["bias"]
+    recorded = observed(h, weight, bias, U, center)
+    if recorded > 3 or (
+        weight.numel() > native.SMALL_HEAD and h.numel() > native.FEW_ROWS * h.shape[-1]
+    ):
+        return None
+    seed = draw_plain_seed(generator, h) if plan.noise else None
+    if recorded:
+        return _UnderHead.apply(h, weight, bias, (U, center, seed, plan))
+    return native.smooth_head(h, weight, bias, U, center, seed, *plan, False)[0]
+
+
+@with_direct_backward
+class _UnderHead(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants
-    ) -> Tensor:
-        U, _, seed, plan = constants
-        size = native.kept_size(h, weight, U, plan.noise, plan.samples)
-        kept = torch.empty(size, dtype=torch.float32, device=CPU)
-        ctx.save_for_backward(remember(ctx, h, weight, bias, constants), weight, U, seed, kept)
-        return _smooth(h, weight, bias, constants, kept)
+    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, constants: Any) -> Tensor:
+        U, center, seed, plan = constants
+        out, kept = native.smooth_head(h, weight, bias, U, center, seed, *plan, True)
+        ctx.save_for_backward(kept, remember(ctx, h, weight, bias, constants), weight, U, seed)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        h, weight, U, seed, kept = ctx.saved_tensors
-        if is_grad_enabled() or not is_unobserved(grad):
-            return by_reference(ctx, grad, seed)
-        for_h, for_weight, for_bias, _ = ctx.needs_input_grad
-        (*leading, classes), d = grad.shape, U.shape[0]
-        of_h = torch.empty(*leading, d, dtype=grad.dtype, device=CPU) if for_h else None
-        of_weight = torch.empty_like(weight) if for_weight else None
-        of_bias = kept.new_empty(classes) if for_bias else None
-        native.smooth_head_backward(
-            of_h, of_weight, of_bias, grad, kept, h, weight, U, seed, *ctx.plan
-        )
-        return of_h, of_weight, of_bias, None
-
-
-def in_one_pass(h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants) -> Tensor:
-    """For CPU tensors that nothing observes but autograd of the first three."""
-    if needs_grad(h, weight, bias):
-        return _OnePass.apply(h, weight, bias, constants)
-    return _smooth(h, weight, bias, constants, None)
+        saved = ctx.saved_tensors
+        if is_grad_enabled() or observed(grad):
+            return by_reference(ctx, grad, saved[-1])
+        return *native.smooth_head_backward(grad, *saved, *ctx.plan, ctx.needs_input_grad), None

@@ -7,22 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch import Tensor, is_grad_enabled
 
 from fastforget.ops.checks import KERNEL_DTYPES
+from fastforget.ops.observers import needs_plain_torch, observed
 
 LIBRARY = torch.library.Library("fastforget", "DEF")
 HAS_TRITON = importlib.util.find_spec("triton") is not None and not torch.version.hip
 MAX_GPU_RANK = 64  # the weights of a tile of rows must fit in registers
 
-_PLAIN_TYPES = (Tensor, nn.Parameter)
 _NOTHING = contextlib.nullcontext()
-# Looked up once: every call asks these, and a small kernel takes only a microsecond or two.
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_under_functorch = torch._C._are_functorch_transforms_active
-_under_jit_trace = torch._C._is_tracing
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
@@ -41,43 +35,6 @@ def has_kernel(tensor: Tensor, basis: Tensor | None = None) -> bool:
         tensor.is_cpu
         or (tensor.is_cuda and HAS_TRITON and (basis is None or basis.shape[1] <= MAX_GPU_RANK))
     )
-
-
-def needs_plain_torch() -> bool:
-    """True while exporting, so that the program runs without us, and under torch.func."""
-    return torch.compiler.is_exporting() if is_compiling() else _is_transformed()
-
-
-def _is_transformed() -> bool:
-    return _under_functorch() or forward_ad._current_level >= 0 or _under_jit_trace()
-
-
-def is_unobserved(*tensors: Tensor | None, allow_grad_of_first: int = 0) -> bool:
-    """True when nothing records, traces or intercepts a call on these tensors.
-
-    The call may then skip torch's dispatcher, which costs more than a small kernel does.
-    """
-    if is_compiling() or _dispatch_modes() or _is_transformed():
-        return False
-    try:
-        for place, tensor in enumerate(tensors):
-            if tensor is None:
-                continue
-            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or not tensor.data_ptr():
-                return False
-            if place >= allow_grad_of_first and tensor.requires_grad and is_grad_enabled():
-                return False
-    except RuntimeError:  # autograd makes zero and batched gradients, which have no memory
-        return False
-    return True
-
-
-def needs_grad(*tensors: Tensor | None) -> bool:
-    if is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
 
 
 @functools.cache
@@ -163,7 +120,7 @@ class Operator:
     def __call__(self, *arguments: Any, out: Tensor | None = None) -> Tensor:
         """Runs on checked arguments. `out` may be the first of them, but overlap no other."""
         first = arguments[0]
-        if is_unobserved(out, *arguments[: self.tensor_count]):
+        if not observed(out, *arguments[: self.tensor_count]):
             if out is None:
                 return self.fill(self.allocate(*arguments), *arguments)
             torch.autograd.graph.increment_version(out)

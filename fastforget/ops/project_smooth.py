@@ -5,9 +5,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from fastforget.ops import one_pass
 from fastforget.ops.aggregate import RULES
 from fastforget.ops.aggregate import aggregate as pool
 from fastforget.ops.checks import (
@@ -19,16 +20,11 @@ from fastforget.ops.checks import (
     check_shape,
     check_writable,
 )
-from fastforget.ops.edit import EditFunction, check_basis, edit, is_gated
+from fastforget.ops.edit import check_basis, edit, is_gated
 from fastforget.ops.linear_head import Constants, Head, as_linear, through_linear
-from fastforget.ops.native import native
 from fastforget.ops.noise import draw_seed
-from fastforget.ops.one_pass import in_one_pass, suits_one_pass
-from fastforget.ops.operator import (
-    is_unobserved,
-    needs_plain_torch,
-    working_dtype,
-)
+from fastforget.ops.observers import needs_plain_torch, observed
+from fastforget.ops.operator import working_dtype
 from fastforget.ops.smooth import MAX_SAMPLES, Plan
 
 
@@ -70,21 +66,24 @@ def project_smooth(
     """
     linear = None if head is None else as_linear(head)
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
-    plan = None
+    plan = result = None
     try:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             plan = _cached_plan(*settings)
-            if out is None and h.is_cpu and (head is None or linear is not None):
-                result = _in_one_native_call(h, U, center, linear, plan, generator)
+            if out is None and h.is_cpu and h.dtype in KERNEL_DTYPES:
+                if head is None:
+                    result = one_pass.without_head(h, U, center, plan, generator)
+                elif linear is not None:
+                    result = one_pass.under_head(h, U, center, linear, plan, generator)
                 if result is not None:
                     return result
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError, BufferError):
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, BufferError):
         pass  # The way below fails too, and its checks say what is wrong.
 
     check_basis("U", U, h)
     if center is not None:
         check_shape("center", center, h, h.shape[-1:])
-    if isinstance(out, Tensor) and not is_unobserved(h, U, center):
+    if isinstance(out, Tensor) and observed(h, U, center):
         h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     plan = plan or _plan(*settings)
     seed = draw_seed(generator, h.device) if plan.noise else None
@@ -129,37 +128,6 @@ def _plan(
 _cached_plan = functools.lru_cache(typed=True)(_plan)
 
 
-def _in_one_native_call(
-    h: Tensor,
-    U: Tensor,
-    center: Tensor | None,
-    head: nn.Linear | None,
-    plan: Plan,
-    generator: torch.Generator | None,
-) -> Tensor | None:
-    """The common CPU cases, checked by the extension: in Python that outlasts a small kernel."""
-    if h.dtype not in KERNEL_DTYPES:
-        return None
-    gain, threshold, edit_all, noise, _, _ = plan
-    if head is None:
-        if not is_unobserved(h, U, center, allow_grad_of_first=1):
-            return None
-        seed = draw_seed(generator, h.device) if noise else None
-        constants = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
-        if h.requires_grad and torch.is_grad_enabled():
-            return EditFunction.apply(h, constants)
-        native.edit(out := torch.empty_like(h), h, *constants, None, False)
-        return out
-    weight, bias = head.weight, head.bias
-    if not (
-        suits_one_pass(h, weight)
-        and is_unobserved(h, weight, bias, U, center, allow_grad_of_first=3)
-    ):
-        return None
-    seed = draw_seed(generator, h.device) if noise else None
-    return in_one_pass(h, weight, bias, Constants(U, center, seed, plan))
-
-
 def _check_out(out: Tensor, like: Tensor) -> None:
     check_shape("out", out, like, like.shape)
     if out.dtype != like.dtype:
@@ -170,7 +138,7 @@ def _check_out(out: Tensor, like: Tensor) -> None:
 def _can_write(out: Tensor, h: Tensor, *operands: Tensor | None) -> bool:
     """False if a kernel that writes `out` could overwrite input that it has yet to read."""
     _check_out(out, h)
-    if not is_unobserved(out, h, *operands):
+    if observed(out, h, *operands):
         return False
     others = operands if out is h else (h, *operands)
     return not any(x is not None and _may_overlap(out, x) for x in others)

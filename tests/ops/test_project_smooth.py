@@ -374,12 +374,16 @@ def test_checkpointing_differentiates_the_draws_that_it_makes_again(either_produ
 
 @pytest.mark.parametrize("rows", [8, 60])
 @pytest.mark.parametrize(("alpha", "tau"), [(1.0, 0.5), (0.5, 0.5), (0.5, 50.0)])
-def test_nothing_unwritten_is_saved_for_the_gradient(monkeypatch, rows, alpha, tau):
+def test_nothing_unwritten_is_saved_for_the_gradient(rows, alpha, tau):
     h, U, head = torch.randn(rows, 32, requires_grad=True), basis(32, 3), nn.Linear(32, 10)
-    saved, empty = [], torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *a, **k: empty(*a, **k).fill_(torch.nan))
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
-        ff.project_smooth(h, U, head, alpha=alpha, tau=tau)
+    saved = []
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+    try:
+        assert h.new_empty(1).isnan()
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+            ff.project_smooth(h, U, head, alpha=alpha, tau=tau)
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert saved and all(x.isfinite().all() for x in saved)
 
 
