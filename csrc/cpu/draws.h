@@ -55,12 +55,13 @@ class Draws {
         directions_(directions),
         rank_(directions.rows),
         coordinates_(has_draws(job), rank_ + kTurnSlack),
-        weights_(has_draws(job), rank_ + kTurnSlack) {}
+        most_batches_(1 + 48 / (1 + rank_)),
+        noise_(has_draws(job), most_batches_ * in_pairs(rank_) + 2) {}
 
   // Lane i makes draws of the row at places[i], which has `each` lanes side by side.
   void start(int64_t first, const int* places, int each, const Block& coordinates) {
     for (int lane = 0; lane < kLanes; ++lane) slots_.set_row(lane, first + places[lane]);
-    offsets_ = lane_numbers() & (each - 1);
+    each_ = each;
     turn_lanes([&](int i) { return coordinates[places[i]]; }, rank_, floats(coordinates_), kLanes);
   }
 
@@ -71,9 +72,16 @@ class Draws {
   }
 
   // A vector of weights for each direction. Returns the lanes that are not past the last draw.
+  // Draws are taken in order, from 0.
   FF_INLINE Ints make_weights(int64_t first_draw) {
-    slots_.draw = offsets_ + uint32_t(first_draw);
-    draw_noise(job_.steering.seed, slots_, rank_, job_.steering.noise, weights_);
+    slots_.draw = (lane_numbers() & (each_ - 1)) + uint32_t(first_draw);
+    if (first_draw && --batches_left_) {
+      weights_ += in_pairs(rank_);
+    } else {
+      batches_left_ = smaller<int64_t>(most_batches_, (job_.samples - first_draw - 1) / each_ + 1);
+      draw_noise(job_.steering.seed, slots_, rank_, job_.steering.noise, weights_ = noise_,
+                 batches_left_, each_);
+    }
     const float gain = job_.steering.gain;
     for (int64_t j = 0; j < rank_; ++j) weights_[j] += gain * coordinates_[j];
     return slots_.draw < uint32_t(job_.samples);
@@ -96,9 +104,12 @@ class Draws {
   const Smooth& job_;
   const Block& directions_;
   const int64_t rank_;
-  const Buffer<Floats> coordinates_, weights_;
+  const Buffer<Floats> coordinates_;
+  const int most_batches_;  // of noise at a time: with few directions, one would mostly wait
+  const Buffer<Floats> noise_;
+  Floats* weights_;
   Slots slots_;
-  Bits offsets_;
+  int each_, batches_left_;
 };
 
 }  // namespace

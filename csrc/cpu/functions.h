@@ -47,25 +47,25 @@ FF_INLINE Floats exponential(Floats x) {
   return one[0];
 }
 
-// For a normal, finite x > 0, or 0, or NaN.
-FF_INLINE Floats logarithm(Floats x) {
+// For a normal, finite x > 0.
+FF_INLINE Floats logarithm_of_positive(Floats x) {
   // x = 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
   const Ints exponent = (Ints)((Bits)x - 0x3F3504F3) >> 23;
   const Floats m = (Floats)((Bits)x - ((Bits)exponent << 23)), s = (m - 1) / (m + 1);
-  const Floats result = to_floats(exponent) * kLn2 +
-                        s * polynomial(s * s, 2.0f, 2 / 3.0f, 2 / 5.0f, 2 / 7.0f, 2 / 9.0f);
-  return x > 0 ? result : x - kInfinity;
+  return to_floats(exponent) * kLn2 +
+         s * polynomial(s * s, 2.0f, 2 / 3.0f, 2 / 5.0f, 2 / 7.0f, 2 / 9.0f);
 }
 
-// cos and sin of 2 pi turns, for turns in [0, 1].
-FF_INLINE void unit_circle(Floats turns, Floats& cosine, Floats& sine) {
-  const Ints quarter = __builtin_convertvector(turns * 4 + 0.5f, Ints);
-  const Floats x = (turns * 4 - to_floats(quarter)) * 1.57079632679f, x2 = x * x;
-  const Floats s = x * polynomial(x2, 1.0f, -1 / 6.0f, 1 / 120.0f, -1 / 5040.0f, 1 / 362880.0f);
-  const Floats c = polynomial(x2, 1.0f, -1 / 2.0f, 1 / 24.0f, -1 / 720.0f, 1 / 40320.0f);
-  const Ints odd = (quarter & 1) != 0;
-  cosine = (Floats)((Bits)(odd ? s : c) ^ ((Bits)(quarter + 1) >> 1 << 31));
-  sine = (Floats)((Bits)(odd ? c : s) ^ ((Bits)quarter >> 1 << 31));
+// Also for 0 and NaN.
+FF_INLINE Floats logarithm(Floats x) { return x > 0 ? logarithm_of_positive(x) : x - kInfinity; }
+
+// The point at `radius` and an angle of `turns` / 2^32 turns.
+FF_INLINE void from_polar(Floats radius, Bits turns, Floats& x, Floats& y) {
+  // The nearest half turn gives the sign. The rest is pi t, for polynomials of least error.
+  const Floats r = (Floats)((Bits)radius ^ ((turns + (1u << 30)) & (1u << 31)));
+  const Floats t = to_floats((Ints)(turns << 1)) * 0x1p-32f, t2 = t * t;
+  x = r * polynomial(t2, 0.99999995f, -4.9347929f, 4.0584119f, -1.3318802f, 0.21969679f);
+  y = r * t * polynomial(t2, 3.1415926f, -5.1677069f, 2.5500314f, -0.59804517f, 0.077220127f);
 }
 
 }  // namespace
