@@ -64,6 +64,12 @@ FF_APART void dot_columns(const E* const* x, int64_t rows, const Block& m, int64
   shared = ahead;
 }
 
+// Whether `combine` with m turned is faster. Here each sum ends in a fold of its lanes, which takes
+// as long as 32 more columns. There the lanes past m's last row are wasted.
+inline bool is_better_turned(const View& m) {
+  return m.rows > 2 * kLanes && m.width <= 256 && (padded(m.rows) - m.rows) * m.width < 32 * m.rows;
+}
+
 // out[r][c] = x[r] . m[c]
 template <class E>
 void dots(const E* const* x, int64_t rows, const Block& m, Totals out, Lookahead ahead = {}) {

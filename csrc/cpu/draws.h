@@ -40,11 +40,11 @@ struct Fates {
 };
 
 // Writes the weights of rows that move once, `rank` apart.
-inline void weigh(const Steering& steering, const Picked& rows, const Block& coordinates,
-                  int64_t rank, float* weights) {
+inline Weights weigh(const Steering& steering, const Picked& rows, const Block& coordinates,
+                     int64_t rank, float* weights) {
   for (int i = 0; i < rows.count; ++i)
     memcpy(weights + i * rank, coordinates[rows.places[i]], rank * sizeof(float));
-  steer(steering, rows, rank, {weights, rank});
+  return steer(steering, rows, rank, weights);
 }
 
 // Makes kLanes draws at a time, of one row or of several.

@@ -6,38 +6,42 @@
 namespace ff {
 namespace {
 
-// Whether the d x k matrix whose transpose `view` is can be used where it lies.
-inline bool is_stored_ready(const View& view) {
-  return view.dims == 1 && is_ready(transposed(view), Ends::ragged);
-}
-
 inline bool is_same(const View& a, const View& b) {
   return a.data == b.data && a.type == b.type && a.step == b.step && row_stride(a) == row_stride(b);
 }
 
-inline bool is_gated_along_a(const Edit& job) {
-  return !job.gate.data && job.steering.threshold > 0;
+// For a row or two, transposing the basis would cost the most, so both products use it as the d x k
+// matrix that it is stored as. That sums a move before it adds it, which does for a projection but
+// not for an erasure, whose terms must cancel exactly.
+inline bool suits_basis_as_stored(const Edit& job) {
+  return job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes && is_same(job.a, job.b) &&
+         job.a.dims == 1 && is_ready(transposed(job.a), Ends::ragged);
 }
 
 // What every thread reads.
 struct EditOperands {
   explicit EditOperands(const Edit& job)
-      : as_stored(job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes &&
-                  is_stored_ready(job.a) && is_same(job.a, job.b)),
-        a(as_stored ? transposed(job.a) : job.a, Ends::ragged, job.h.rows > 2 * kTile),
-        own_b(is_same(job.a, job.b) ? View() : job.b, Ends::ragged, job.h.rows > 2 * kTile),
+      : EditOperands(job, suits_basis_as_stored(job), job.h.rows > 2 * kTile) {}
+
+  const Matrix a, turned_a, own_b, center, shift, own_gate;
+  const Block b, gate;  // without a whole `b`, `turned_a` serves in its place
+
+ private:
+  EditOperands(const Edit& job, bool as_stored, bool reused)
+      : a(!as_stored                   ? job.a
+          : job.steering.threshold > 0 ? rows_of(job.a, 0, 1)
+                                       : View(),
+          Ends::ragged, reused),
+        turned_a(as_stored || (reused && job.h.width <= 96 && is_better_turned(job.a))
+                     ? transposed(job.a)
+                     : View(),
+                 Ends::ragged, reused),
+        own_b(is_same(job.a, job.b) ? View() : job.b, Ends::ragged, reused),
         center(job.center, Ends::ragged),
         shift(job.shift, Ends::ragged),
-        own_gate(as_stored && is_gated_along_a(job) ? rows_of(job.a, 0, 1) : job.gate,
-                 Ends::ragged),
+        own_gate(job.gate, Ends::ragged),
         b(own_b ? own_b : a),
-        gate(!as_stored && is_gated_along_a(job) ? a.part(0, 1) : Block(own_gate)) {}
-
-  // a and b are one d x k matrix: for a row or two, transposing it costs the most. That way sums a
-  // move before it adds it, so it is not for erasures, whose terms must cancel exactly.
-  const bool as_stored;
-  const Matrix a, own_b, center, shift, own_gate;
-  const Block b, gate;
+        gate(!own_gate && job.steering.threshold > 0 ? a.part(0, 1) : Block(own_gate)) {}
 };
 
 // One thread's state. E is the element of the rows.
@@ -61,12 +65,15 @@ class Editor {
     if (!moved.count) return;
     const Addresses<const E> x = moved.of(from, from_stride);
     const Addresses<E> out = moved.of(to, to_stride);
-    if (m_.as_stored) return move_as_stored(moved, x, out);
     const int busy = 2 * moved.count > count ? count : 0;  // else there is no time to look ahead
-    project_(x, m_.a, {weights_, rank_}, {job_.out, first, busy});
-    steer(job_.steering, moved, rank_, {weights_, rank_});
-    combine(x.rows, x.count, {weights_, rank_, 1, m_.shift.data}, m_.b, out.rows,
-            {job_.h, first + count, busy});
+    if (m_.turned_a)
+      project_.turned(x, m_.turned_a, weights_, {job_.out, first, busy});
+    else
+      project_(x, m_.a, {weights_, rank_}, {job_.out, first, busy});
+    Weights weights = steer(job_.steering, moved, rank_, weights_);
+    weights.shift = m_.shift.data;
+    if (m_.b.rows < rank_) return move_by_turned(x, out);
+    combine(x.rows, x.count, weights, m_.b, out.rows, {job_.h, first + count, busy});
   }
 
  private:
@@ -97,14 +104,10 @@ class Editor {
     }
   }
 
-  // The two products change places.
-  void move_as_stored(const Picked& moved, const Addresses<const E>& x, const Addresses<E>& out) {
-    const Addresses<const float> centered = project_.center(x);
-    const Addresses<float> weights(weights_, x.count, rank_);
-    combine(nullptr, x.count, {centered.rows[0], spaced(width_), 1}, m_.a, weights.rows);
-    steer(job_.steering, moved, rank_, {weights_, rank_});
+  void move_by_turned(const Addresses<const E>& x, const Addresses<E>& out) const {
     const Buffer<> moves(x.count, width_);
-    dots<float>(weights.rows, x.count, m_.b, {moves, width_});
+    dots(Addresses<const float>(weights_, x.count, rank_).rows, x.count, m_.turned_a,
+         {moves, width_});
     const float one = 1;
     for (int i = 0; i < x.count; ++i)
       combine(x.rows + i, 1, {&one, 0, 0, m_.shift.data}, {moves + i * width_, 1, width_, 0},

@@ -39,10 +39,9 @@ inline void move_rows(const SmoothHead& job, const Block& h, const Block& basis,
   for (int64_t first = 0; first < h.rows; first += kMostRows) {
     const Block own = coordinates.part(first, smaller<int64_t>(kMostRows, h.rows - first));
     const Picked moved = Fates(job, first, own).moved_once;
-    weigh(job.steering, moved, own, basis.rows, weights);
     const Addresses<float> to = moved.of(spare + first * stride, stride);
-    combine(moved.of(h[first], h.stride).rows, moved.count, {weights, basis.rows, 1}, basis,
-            to.rows);
+    combine(moved.of(h[first], h.stride).rows, moved.count,
+            weigh(job.steering, moved, own, basis.rows, weights), basis, to.rows);
     for (int i = 0; i < moved.count; ++i) x[first + moved.places[i]] = to.rows[i];
   }
 }
@@ -101,11 +100,11 @@ inline void smooth_many_rows(const SmoothHead& job) {
   const double cost = cost_of_draws(job, rank) + basis.width * (2.0 + rank + job.out.width);
   in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
     Smoother smoother(job, directions, job.kept);
-    const Reader h(job.h, size, head.rereads());
+    const Reader h(job.h, size, Ends::ragged, head.rereads() && job.h.width % kLanes);
     Projector project(center, basis.width, size);
     const Buffer<> logits(size, width), coordinates(size, along);
     for (; begin < end; begin += size) {
-      const Block x = h.read(begin, smaller(size, end - begin));
+      const Block x = h.read(job.h, begin, smaller(size, end - begin));
       head(x, bias, logits, {job.h, begin + size, size});
       find_coordinates(project, x, basis, job.steering, coordinates);
       smoother.smooth_rows(begin, logits, {coordinates, x.rows, along, along});

@@ -21,8 +21,7 @@ inline void project_back(const SmoothHeadBackward& job, const Block& basis, int6
   const Addresses<float> own = moved.of(rows.rows[0], stride);
   const Buffer<> weights(own.count, basis.rows);
   dots<float>(own.rows, own.count, basis, {weights, basis.rows});
-  steer(job.steering, moved, basis.rows, {weights, basis.rows});
-  combine(own.rows, own.count, {weights, basis.rows, 1}, basis, own.rows);
+  combine(own.rows, own.count, steer(job.steering, moved, basis.rows, weights), basis, own.rows);
 }
 
 inline void return_few_rows(const SmoothHeadBackward& job, const Block& of_logits) {

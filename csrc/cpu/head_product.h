@@ -35,17 +35,18 @@ inline void add_bias(float* logits, int64_t rows, const Block& bias) {
 
 // For few rows: one pass over the weights, in their own dtype, and without the bias.
 inline void through_head(const float* const* x, int64_t rows, const View& weight, float* out) {
-  const int64_t width = padded(weight.rows), tile = even_tile(rows);
+  const int64_t width = padded(weight.rows);
   // These classes stay in L2 while the rows pass them, or in L1 if there is little to reuse.
   const int64_t classes = rows > kTile ? 32 : 4 * larger<int64_t>(1, kInL1 / 4 / weight.width);
   clear_padding(out, rows, width);
   in_parallel(weight.rows, (rows + 4.0) * weight.width, [&](int64_t begin, int64_t end) {
     const Reader weights(weight, smaller(classes, end - begin));
     for (; begin < end; begin += classes) {
-      const Block part = weights.read(begin, smaller(classes, end - begin));
-      for (int64_t r = 0; r < rows; r += tile)
-        dots(x + r, smaller(tile, rows - r), part, {out + r * width + begin, width},
+      const Block part = weights.read(weight, begin, smaller(classes, end - begin));
+      each_tile(0, rows, [&](int64_t r, int64_t count) {
+        dots(x + r, count, part, {out + r * width + begin, width},
              {weight, begin + classes, r ? 0 : classes});
+      });
     }
   });
 }
@@ -72,13 +73,6 @@ class CachedHead {
   }
 
  private:
-  // Each sum along a row ends in a fold of its lanes, which takes as long as 32 more columns.
-  // Turned weights need no fold, but waste the lanes past the last class.
-  static bool is_better_turned(const View& weight) {
-    const int64_t classes = weight.rows, wasted = (padded(classes) - classes) * weight.width;
-    return classes > 2 * kLanes && weight.width <= 256 && wasted < 32 * classes;
-  }
-
   const int64_t width_;
   const bool turned_;
   const Matrix weight_;

@@ -20,7 +20,8 @@ class Lanes {
         width_(padded(classes_)),
         each_(lanes_a_row(job.samples)),
         memory_(suit(job) * 5, width_) {
-    for (int64_t c = 0; memory_ && c < 5 * width_; ++c) memory_[c] = Floats{};
+    // `to_rows` also turns the vectors past the last class.
+    if (memory_) clear(floats(part(kTerms)), 2 * width_ * kLanes);
   }
 
   int rows_at_once() const { return kLanes / each_; }

@@ -38,25 +38,31 @@ FF_INLINE bool is_ready(const View& view, Ends ends) {
 // Rows a power of two apart would all fall in the same cache sets.
 FF_INLINE int64_t spaced(int64_t width) { return padded(width) + 16; }
 
-class Matrix : public Block {
+// Reads up to `capacity` rows at a time, of the view that it was made for.
+class Reader {
  public:
   // `reused` says that a copy with well-spaced, aligned rows would pay for itself.
-  Matrix(const View& view, Ends ends, bool reused = false)
-      : Block{reinterpret_cast<float*>(view.data), view.rows, width_of(view, ends),
-              row_stride(view) / 4},
-        copy_(!view.data || (is_ready(view, ends) && !reused) ? 0 : rows + kTurnSlack,
-              spaced(view.width)) {
-    if (!copy_) return;
-    data = copy_, stride = spaced(view.width);
-    if (view.dims == 1 && view.leading[0].stride == size_of(view.type) && rows > 1)
+  Reader(const View& view, int64_t capacity, Ends ends = Ends::ragged, bool reused = false)
+      : width_(width_of(view, ends)),
+        stride_(spaced(view.width)),
+        copy_(!view.data || (is_ready(view, ends) && !reused) ? 0 : capacity + kTurnSlack,
+              stride_) {}
+
+  Block read(const View& view, int64_t first, int64_t count) const {
+    if (!copy_)
+      return {reinterpret_cast<float*>(row_address(view, first)), count, width_,
+              row_stride(view) / 4};
+    if (count == view.rows && count > 1 && view.dims == 1 && row_stride(view) == size_of(view.type))
       copy_columns(transposed(view));
     else
-      read_rows(view, 0, rows, copy_, stride);
+      read_rows(view, first, count, copy_, stride_);
+    return {copy_, count, width_, stride_};
   }
 
  private:
-  void copy_columns(const View& source) {
+  void copy_columns(const View& source) const {
     constexpr int64_t kSpan = 64;  // rows of the source, which stay in L1 while they are turned
+    const int64_t rows = source.width;
     const bool joined_already = source.type == Type::f32 && is_dense(source);
     const Buffer<> joined(1, kSpan * rows + kLanes);
     for (int64_t first = 0; first < source.rows; first += kSpan) {
@@ -67,20 +73,30 @@ class Matrix : public Block {
         clear(joined + count * rows, (padded(count) - count) * rows + kTurnSlack);
         from = joined;
       }
-      turn(from, padded(count), rows, copy_ + first, stride);
+      turn(from, padded(count), rows, copy_ + first, stride_);
     }
   }
 
+  const int64_t width_, stride_;
   const Buffer<> copy_;
+};
+
+// All the rows at once.
+struct Matrix : private Reader, Block {
+  Matrix(const View& view, Ends ends, bool reused = false)
+      : Reader(view, view.rows, ends, reused), Block(read(view, 0, view.rows)) {}
 };
 
 constexpr int kTile = 12;      // rows at a time, unless large weights or narrow rows call for more
 constexpr int kMostRows = 48;  // in a tile
 
-// The size of the fewest tiles that share `rows` evenly, in whole blocks of the products.
-FF_INLINE int64_t even_tile(int64_t rows) {
-  const int64_t tiles = (rows + kMostRows - 1) / kMostRows;
-  return (rows + 3 * tiles - 1) / (3 * tiles) * 3;
+// Calls body(first, count) on the fewest tiles that share [begin, end) evenly, in whole blocks of
+// the products.
+template <class Body>
+FF_INLINE void each_tile(int64_t begin, int64_t end, Body body) {
+  const int64_t rows = end - begin, tiles = (rows + kMostRows - 1) / kMostRows;
+  for (const int64_t size = (rows + 3 * tiles - 1) / (3 * tiles) * 3; begin < end; begin += size)
+    body(begin, smaller(size, end - begin));
 }
 
 // The addresses of up to kMostRows rows, as the products take them.
@@ -91,35 +107,9 @@ struct Addresses {
     for (int64_t i = 0; i < count; ++i) rows[i] = first + i * stride;
   }
   explicit Addresses(const Block& block) : Addresses(block.data, block.rows, block.stride) {}
-  FF_INLINE void add(E* row) { rows[count++] = row; }
 
   E* rows[kMostRows];
   int64_t count = 0;
-};
-
-// Reads a few rows of a view at a time, as float32.
-class Reader {
- public:
-  Reader(const View& view, int64_t capacity, bool reused = false)
-      : view_(view),
-        borrows_(is_ready(view, reused ? Ends::padded : Ends::ragged)),
-        stride_(spaced(view.width)),
-        memory_(borrows_ ? 0 : capacity, stride_) {}
-
-  Block read(int64_t first, int64_t count) const {
-    const int64_t width = width_of(view_, Ends::ragged);
-    if (borrows_)
-      return {reinterpret_cast<float*>(row_address(view_, first)), count, width,
-              row_stride(view_) / 4};
-    read_rows(view_, first, count, memory_, stride_);
-    return {memory_, count, width, stride_};
-  }
-
- private:
-  const View& view_;
-  const bool borrows_;
-  const int64_t stride_;
-  const Buffer<> memory_;
 };
 
 }  // namespace

@@ -16,15 +16,8 @@ inline void multiply_tile(const Addresses<float>& out, int64_t rows, Weights wei
   const Reader parts(m, smaller(size, m.rows));
   for (int64_t j = 0; j < m.rows; j += size)
     combine(j ? out.rows : nullptr, out.count, weights.from(0, j),
-            parts.read(j, smaller(size, m.rows - j)), out.rows,
+            parts.read(m, j, smaller(size, m.rows - j)), out.rows,
             j + size < m.rows ? Lookahead(m, j + size, size) : afterwards);
-}
-
-// Calls body(first, count) on even tiles of [begin, end).
-template <class Body>
-FF_INLINE void each_tile(int64_t begin, int64_t end, Body body) {
-  for (const int64_t size = even_tile(end - begin); begin < end; begin += size)
-    body(begin, smaller(size, end - begin));
 }
 
 // Threads take rows, and each reads all of m.

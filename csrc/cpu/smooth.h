@@ -37,9 +37,9 @@ class Smoother {
     keep(kept_.coordinates, first, coordinates), keep(kept_.logits, first, tile);
     const Fates rows(job_, first, coordinates);
     if (const int64_t rank = directions_.rows; rank && rows.moved_once.count) {
-      weigh(job_.steering, rows.moved_once, coordinates, rank, weights_);
+      const Weights weights = weigh(job_.steering, rows.moved_once, coordinates, rank, weights_);
       const Addresses<float> moved = rows.moved_once.of(logits, width_);
-      combine(moved.rows, moved.count, {weights_, rank, 1}, directions_, moved.rows);
+      combine(moved.rows, moved.count, weights, directions_, moved.rows);
     }
     if (job_.pooling == Pooling::probs) {
       static_assert(kMostRows <= kMostSoftmaxes);

@@ -40,24 +40,23 @@ struct Picked {
 };
 
 // Turns the rows' coordinates into their weights: times the gain, plus one draw if noisy.
-inline void steer(const Steering& steering, const Picked& rows, int64_t rank, Totals weights) {
+inline Weights steer(const Steering& steering, const Picked& rows, int64_t rank, float* weights) {
   const float gain = steering.gain;
-  for (int64_t i = 0, end = rows.count * weights.stride; i < end; ++i) weights.data[i] *= gain;
-  if (steering.noise == 0) return;
-  const Buffer<Floats> noise(1, rank + kTurnSlack);
-  for (int i = 0; i < rows.count;) {
+  for (int64_t i = 0, end = rows.count * rank; i < end; ++i) weights[i] *= gain;
+  const Buffer<Floats> noise(steering.noise != 0, rank + kTurnSlack);
+  for (int i = 0; noise && i < rows.count;) {
     Slots slots;
     float* owners[kLanes];
     int lanes = 0;
     for (; i < rows.count && lanes < kLanes; ++i)
       if (rows.noisy[i])
-        slots.set_row(lanes, rows.first + rows.places[i]),
-            owners[lanes++] = weights.data + i * weights.stride;
-    if (!lanes) return;
+        slots.set_row(lanes, rows.first + rows.places[i]), owners[lanes++] = weights + i * rank;
+    if (!lanes) break;
     draw_noise(steering.seed, slots, rank, steering.noise, noise);
     for (int lane = 0; lane < lanes; ++lane)
       for (int64_t j = 0; j < rank; ++j) owners[lane][j] += noise[j][lane];
   }
+  return {weights, rank, 1};
 }
 
 // Finds (x - center) . m[c] for the rows of one tile.
@@ -73,12 +72,19 @@ class Projector {
                                 : width_ < 64  ? 8
                                                : 4;
     if (!center_ && m.rows <= in_one_read) return dots(x.rows, x.count, m, out, ahead);
-    const Addresses<const float> centered = center(x);
-    dots(centered.rows, x.count, m, out, ahead);
+    dots(Addresses<const float>(center(x)).rows, x.count, m, out, ahead);
   }
 
+  // The same from m turned.
   template <class E>
-  Addresses<const float> center(const Addresses<const E>& x) {
+  void turned(const Addresses<const E>& x, const Block& m, float* out, Lookahead ahead) {
+    combine(nullptr, x.count, {center(x).data, stride_, 1}, m,
+            Addresses(out, x.count, m.width).rows, ahead);
+  }
+
+ private:
+  template <class E>
+  Block center(const Addresses<const E>& x) {
     const float* center = center_.data;
     for (int64_t i = 0, last = width_ - kLanes; i < x.count; ++i) {
       const auto one = [=, from = x.rows[i], to = scratch_ + i * stride_](int64_t j) {
@@ -87,10 +93,9 @@ class Projector {
       for (int64_t j = 0; j < last; j += kLanes) one(j);
       one(last);
     }
-    return {scratch_, x.count, stride_};
+    return {scratch_, x.count, width_, stride_};
   }
 
- private:
   const Block center_;
   const int64_t width_, stride_;
   const Buffer<> scratch_;
