@@ -52,15 +52,24 @@ FF_INLINE void dot_block(const E* const* x, Block m, int64_t begin, int64_t end,
   }
 }
 
+// For an m whose rows are a multiple of Columns.
 template <int Columns, class E>
 FF_APART void dot_columns(const E* const* x, int64_t rows, const Block& m, int64_t begin,
                           int64_t end, Totals out, Lookahead& shared) {
   Lookahead ahead = shared;
-  const Block columns = m;
-  in_blocks<Columns <= 2 ? 4 : 3>(rows, [&](int64_t r, auto block) FF_INLINED {
-    dot_block<block.value, Columns>(x + r, columns, begin, end,
-                                    {out.data + r * out.stride, out.stride}, ahead);
-  });
+  const Block all = m;
+  const auto each_block = [&](int64_t first, int64_t last, auto block) FF_INLINED {
+    for (int64_t c = 0; c < all.rows; c += Columns)
+      for (int64_t r = first; r < last; r += block.value)
+        dot_block<block.value, Columns>(x + r, all.part(c, Columns), begin, end,
+                                        {out.data + r * out.stride + c, out.stride}, ahead);
+  };
+  constexpr int kRows = Columns <= 2 ? 4 : 3;
+  const int64_t whole = rows - rows % kRows;
+  if (whole) each_block(0, whole, Count<kRows>{});
+  in_blocks<kRows - 1>(
+      rows, [&](int64_t r, auto block) FF_INLINED { each_block(r, r + block.value, block); },
+      whole);
   shared = ahead;
 }
 
@@ -76,11 +85,16 @@ void dots(const E* const* x, int64_t rows, const Block& m, Totals out, Lookahead
   ahead.spread_over((rows + 2) / 3 * ((m.rows + 3) / 4) * (m.width / kLanes));
   const int64_t spans = 1 + (m.width - 1) / (kInL1 / 4);  // so that four rows of m stay in L1
   const int64_t span = spans > 1 ? padded(m.width / spans + 1) : m.width;
-  for (int64_t begin = 0; begin < m.width; begin += span)
-    in_blocks<4>(m.rows, [&](int64_t c, auto block) {
-      dot_columns<block.value>(x, rows, m.part(c, block.value), begin,
-                               smaller(begin + span, m.width), {out.data + c, out.stride}, ahead);
-    });
+  const int64_t whole = m.rows - m.rows % 4;
+  for (int64_t begin = 0; begin < m.width; begin += span) {
+    const auto run = [&](int64_t c, int64_t count, auto block) FF_INLINED {
+      dot_columns<block.value>(x, rows, m.part(c, count), begin, smaller(begin + span, m.width),
+                               {out.data + c, out.stride}, ahead);
+    };
+    if (whole) run(0, whole, Count<4>{});
+    in_blocks<3>(
+        m.rows, [&](int64_t c, auto block) FF_INLINED { run(c, block.value, block); }, whole);
+  }
 }
 
 }  // namespace
