@@ -10,15 +10,14 @@ inline bool is_same(const View& a, const View& b) {
   return a.data == b.data && a.type == b.type && a.step == b.step && row_stride(a) == row_stride(b);
 }
 
-// For a row or two, transposing the basis would cost the most, so both products use it as the d x k
-// matrix that it is stored as. That sums a move before it adds it, which does for a projection but
-// not for an erasure, whose terms must cancel exactly.
+// For very few rows, transposing the basis would cost the most, so both products use it as the d x
+// k matrix that it is stored as. That sums a move before it adds it, which does for a projection
+// but not for an erasure, whose terms must cancel exactly.
 inline bool suits_basis_as_stored(const Edit& job) {
-  return job.h.rows <= 2 && job.a.rows >= 16 && job.h.width >= kLanes && is_same(job.a, job.b) &&
-         job.a.dims == 1 && is_ready(transposed(job.a), Ends::ragged);
+  return job.a.rows >= 12 && job.h.rows <= 1 + job.a.rows / 12 && job.h.width >= kLanes &&
+         is_same(job.a, job.b) && job.a.dims == 1 && is_ready(transposed(job.a), Ends::ragged);
 }
 
-// What every thread reads.
 struct EditOperands {
   explicit EditOperands(const Edit& job)
       : EditOperands(job, suits_basis_as_stored(job), job.h.rows > 2 * kTile) {}
@@ -128,13 +127,17 @@ inline int64_t rows_to_edit(const Edit& job) {
   return width <= 192 || job.a.rows * width > 8 * kInL1 ? 2 * kTile : kTile;
 }
 
-inline double cost_of_edit(const Edit& job) { return job.h.width * (2.0 * job.a.rows + 4) + 200; }
+template <class Body>
+void share_out_rows(const Edit& job, Body body) {
+  const double size = 2.0 * job.a.rows * job.h.width;
+  in_parallel_with<EditOperands>(job, size, job.h.rows, size + 4 * job.h.width + 200, body);
+}
 
 template <class E>
-void edit_where_they_lie(const Edit& job, const EditOperands& operands) {
+void edit_where_they_lie(const Edit& job) {
   const int64_t size = rows_to_edit(job);
   const auto stride = [](const View& view) { return row_stride(view) / int64_t{sizeof(E)}; };
-  in_parallel(job.h.rows, cost_of_edit(job), [&](int64_t begin, int64_t end) {
+  share_out_rows(job, [&](const EditOperands& operands, int64_t begin, int64_t end) {
     Editor<E> editor(job, operands, smaller(size, end - begin));
     for (; begin < end; begin += size)
       editor.edit_tile(begin, smaller(size, end - begin),
@@ -144,9 +147,9 @@ void edit_where_they_lie(const Edit& job, const EditOperands& operands) {
 }
 
 // For any strides and dtypes, a tile is copied to float32 rows and back.
-inline void edit_copies(const Edit& job, const EditOperands& operands) {
+inline void edit_copies(const Edit& job) {
   const int64_t size = job.h.width <= 1024 ? kMostRows : 16, stride = spaced(job.h.width);
-  in_parallel(job.h.rows, cost_of_edit(job), [&](int64_t begin, int64_t end) {
+  share_out_rows(job, [&](const EditOperands& operands, int64_t begin, int64_t end) {
     const int64_t capacity = smaller(size, end - begin);
     Editor<float> editor(job, operands, capacity);
     const Buffer<> tile(capacity, stride);
@@ -160,13 +163,12 @@ inline void edit_copies(const Edit& job, const EditOperands& operands) {
 }
 
 void edit(const Edit& job) {
-  const EditOperands operands(job);
   if (job.h.type != job.out.type || !is_usable(job.h, Ends::ragged) ||
       !is_usable(job.out, Ends::ragged))
-    return edit_copies(job, operands);
-  if (job.h.type == Type::bf16) return edit_where_they_lie<Half<Type::bf16>>(job, operands);
-  if (job.h.type == Type::f16) return edit_where_they_lie<Half<Type::f16>>(job, operands);
-  edit_where_they_lie<float>(job, operands);
+    return edit_copies(job);
+  if (job.h.type == Type::bf16) return edit_where_they_lie<Half<Type::bf16>>(job);
+  if (job.h.type == Type::f16) return edit_where_they_lie<Half<Type::f16>>(job);
+  edit_where_they_lie<float>(job);
 }
 
 }  // namespace

@@ -81,35 +81,48 @@ inline void smooth_few_rows(const SmoothHead& job) {
   });
 }
 
+struct HeadOperands {
+  explicit HeadOperands(const SmoothHead& job)
+      : basis(job.basis, Ends::ragged, true),
+        center(job.center, Ends::ragged),
+        bias(job.bias, Ends::padded),
+        head(job.weight, job.h.rows),
+        products(basis.rows, padded(job.out.width)),
+        directions{products, basis.rows, padded(job.out.width), padded(job.out.width)} {
+    in_parallel(basis.rows, directions.width * basis.width, [&](int64_t begin, int64_t end) {
+      each_tile(begin, end, [&](int64_t first, int64_t count) {
+        head(basis.part(first, count), {}, products + first * directions.stride);
+      });
+    });
+  }
+
+  const Matrix basis, center, bias;
+  const CachedHead head;
+  const Buffer<> products;
+  const Block directions;
+};
+
 // The weights stay in cache, and h is read once.
 inline void smooth_many_rows(const SmoothHead& job) {
   const int64_t rank = job.basis.rows, width = padded(job.out.width), along = padded(rank);
-  const Matrix basis(job.basis, Ends::ragged, true), center(job.center, Ends::ragged);
-  const Matrix bias(job.bias, Ends::padded);
-  const CachedHead head(job.weight, job.h.rows);
-  const Buffer<> products(rank, width);
-  in_parallel(rank, width * job.h.width, [&](int64_t begin, int64_t end) {
-    for (; begin < end; begin += kMostRows)
-      head(basis.part(begin, smaller<int64_t>(kMostRows, end - begin)), {},
-           products + begin * width);
-  });
-  const Block directions{products, rank, width, width};
-  keep_directions(directions, job.kept.directions);
-
   const int64_t size = rows_under(job.weight);
-  const double cost = cost_of_draws(job, rank) + basis.width * (2.0 + rank + job.out.width);
-  in_parallel(job.h.rows, cost, [&](int64_t begin, int64_t end) {
-    Smoother smoother(job, directions, job.kept);
-    const Reader h(job.h, size, Ends::ragged, head.rereads() && job.h.width % kLanes);
-    Projector project(center, basis.width, size);
+  const auto smooth = [&](const HeadOperands& m, int64_t begin, int64_t end) {
+    if (!begin) keep_directions(m.directions, job.kept.directions);
+    Smoother smoother(job, m.directions, job.kept);
+    const Reader h(job.h, size, Ends::ragged, m.head.rereads() && job.h.width % kLanes);
+    Projector project(m.center, m.basis.width, size);
     const Buffer<> logits(size, width), coordinates(size, along);
     for (; begin < end; begin += size) {
       const Block x = h.read(job.h, begin, smaller(size, end - begin));
-      head(x, bias, logits, {job.h, begin + size, size});
-      find_coordinates(project, x, basis, job.steering, coordinates);
+      m.head(x, m.bias, logits, {job.h, begin + size, size});
+      find_coordinates(project, x, m.basis, job.steering, coordinates);
       smoother.smooth_rows(begin, logits, {coordinates, x.rows, along, along});
     }
-  });
+  };
+  const double cost = cost_of_draws(job, rank) + job.h.width * (2.0 + rank + job.out.width);
+  // Making the directions takes about as long as a copy of the weights for each eight of them.
+  in_parallel_with<HeadOperands>(job, width * job.h.width * (1 + rank / 8.0), job.h.rows, cost,
+                                 smooth);
 }
 
 void smooth_head(const SmoothHead& job) {

@@ -36,29 +36,38 @@ inline void return_few_rows(const SmoothHeadBackward& job, const Block& of_logit
            job.weight.width * (2.0 * basis.rows + 4), finish);
 }
 
+struct ReturnOperands {
+  explicit ReturnOperands(const SmoothHeadBackward& job)
+      : basis(job.basis, Ends::ragged, true),
+        directions(job.directions, Ends::padded, true),
+        weight(job.weight, Ends::ragged, job.grad.rows > kWorthACopy) {}
+
+  const Matrix basis, directions, weight;
+};
+
 // Unless it is `given`, the logits' gradient never leaves the cache.
 inline void return_many_rows(const SmoothHeadBackward& job, const Block& given) {
-  const Matrix basis(job.basis, Ends::ragged, true), directions(job.directions, Ends::padded, true),
-      weight(job.weight, Ends::ragged, job.grad.rows > kWorthACopy);
-  const int64_t size = rows_under(job.weight), width = directions.width;
+  const int64_t size = rows_under(job.weight), width = padded(job.grad.width),
+                rank = job.basis.rows;
   const bool direct = is_ready(job.of_h, Ends::ragged);
-  const int64_t stride = direct ? row_stride(job.of_h) / 4 : spaced(weight.width);
-  const double cost =
-      cost_of_draws(job, basis.rows) + weight.width * (weight.rows + 2.0 * basis.rows);
-  in_parallel(job.grad.rows, cost, [&](int64_t begin, int64_t end) {
-    Spreader spreader(job, directions);
+  const int64_t stride = direct ? row_stride(job.of_h) / 4 : spaced(job.weight.width);
+  const auto give_back = [&](const ReturnOperands& m, int64_t begin, int64_t end) {
+    Spreader spreader(job, m.directions);
     const Buffer<> spread(given ? 0 : size, width), spare(direct ? 0 : size, stride);
     for (; begin < end; begin += size) {
       const int64_t count = smaller(size, end - begin);
       if (!given) spreader.spread_rows(begin, count, spread, nullptr);
       const Addresses<float> rows(
           direct ? reinterpret_cast<float*>(row_address(job.of_h, begin)) : spare, count, stride);
-      multiply_tile(rows, job.grad.rows, {given ? given[begin] : spread, width, 1}, weight.view(),
+      multiply_tile(rows, job.grad.rows, {given ? given[begin] : spread, width, 1}, m.weight.view(),
                     {job.of_h, direct ? begin + size : begin, size});
-      project_back(job, basis, begin, rows, stride);
+      project_back(job, m.basis, begin, rows, stride);
       if (!direct) write_rows(job.of_h, begin, count, spare, stride);
     }
-  });
+  };
+  const double products = job.weight.width * (job.weight.rows + 2.0 * rank);
+  in_parallel_with<ReturnOperands>(job, products, job.grad.rows,
+                                   cost_of_draws(job, rank) + products, give_back);
 }
 
 // of_logits.T @ h + of_directions.T @ basis, in float32: along the basis the two terms cancel.

@@ -49,5 +49,17 @@ void in_parallel(int64_t count, double cost, Body body) {
   run_in_parallel(count, 1 + static_cast<int64_t>(kWorthAThread / (1 + cost)), task, &body);
 }
 
+// The same with body(operands, begin, end), where the operands are made from the job and hold about
+// `size` floats. Threads make their own if those are few, since reading what another core has just
+// written takes several times as long.
+template <class Operands, class Job, class Body>
+void in_parallel_with(const Job& job, double size, int64_t count, double cost, Body body) {
+  if (size <= 1 << 19)
+    return in_parallel(count, cost,
+                       [&](int64_t begin, int64_t end) { body(Operands(job), begin, end); });
+  const Operands shared(job);
+  in_parallel(count, cost, [&](int64_t begin, int64_t end) { body(shared, begin, end); });
+}
+
 }  // namespace
 }  // namespace ff
