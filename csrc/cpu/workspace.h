@@ -37,7 +37,7 @@ FF_INLINE void in_blocks(int64_t count, Body body, int64_t start = 0) {
   if constexpr (Most > 1) in_blocks<Most - 1>(count, body, start);
 }
 
-constexpr double kWorthAThread = 2e5;  // waking one pays only for some microseconds of work
+constexpr double kWorthAThread = 4e5;  // waking one pays only for some microseconds of work
 
 // Calls body(begin, end) on ranges that cover [0, count). `cost` is the multiply-adds of one item,
 // or their equal in time.
