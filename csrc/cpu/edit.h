@@ -10,9 +10,11 @@ inline bool is_same(const View& a, const View& b) {
   return a.data == b.data && a.type == b.type && a.step == b.step && row_stride(a) == row_stride(b);
 }
 
-// For very few rows, transposing the basis would cost the most, so both products use it as the d x
-// k matrix that it is stored as. That sums a move before it adds it, which does for a projection
-// but not for an erasure, whose terms must cancel exactly.
+inline bool has_narrow_rows(const Edit& job) { return job.h.width <= 96; }
+
+// For very few rows, transposing the basis would cost the most, so both products use it as stored,
+// d x k. That sums a move before it adds it, which does for a projection but not for an erasure,
+// whose terms must cancel exactly.
 inline bool suits_basis_as_stored(const Edit& job) {
   return job.a.rows >= 12 && job.h.rows <= 1 + job.a.rows / 12 && job.h.width >= kLanes &&
          is_same(job.a, job.b) && job.a.dims == 1 && is_ready(transposed(job.a), Ends::ragged);
@@ -22,16 +24,14 @@ struct EditOperands {
   explicit EditOperands(const Edit& job)
       : EditOperands(job, suits_basis_as_stored(job), job.h.rows > 2 * kTile) {}
 
+  // With the basis as stored, `turned_a` serves both products, and `a` and `b` hold only the gate.
   const Matrix a, turned_a, own_b, center, shift, own_gate;
-  const Block b, gate;  // without a whole `b`, `turned_a` serves in its place
+  const Block b, gate;
 
  private:
   EditOperands(const Edit& job, bool as_stored, bool reused)
-      : a(!as_stored                   ? job.a
-          : job.steering.threshold > 0 ? rows_of(job.a, 0, 1)
-                                       : View(),
-          Ends::ragged, reused),
-        turned_a(as_stored || (reused && job.h.width <= 96 && is_better_turned(job.a))
+      : a(as_stored ? rows_of(job.a, 0, job.steering.threshold > 0) : job.a, Ends::ragged, reused),
+        turned_a(as_stored || (reused && has_narrow_rows(job) && is_better_turned(job.a))
                      ? transposed(job.a)
                      : View(),
                  Ends::ragged, reused),
@@ -123,7 +123,7 @@ class Editor {
 // Narrow rows share a tile's fixed costs, and a basis that outgrows the cache is read less often.
 inline int64_t rows_to_edit(const Edit& job) {
   const int64_t width = job.h.width;
-  if (width <= 96) return kMostRows;
+  if (has_narrow_rows(job)) return kMostRows;
   return width <= 192 || job.a.rows * width > 8 * kInL1 ? 2 * kTile : kTile;
 }
 

@@ -54,7 +54,7 @@ struct SmoothBackward : SmoothLogits {
 };
 
 // smooth_head suits few rows or a head of few weights. Larger products are left to BLAS.
-constexpr int64_t kFewRows = 192, kSmallHead = 1 << 20;
+constexpr int64_t kFewRows = 384, kSmallHead = 1 << 20;
 
 struct SmoothHead : Smooth {
   View h, basis, center, weight, bias;  // basis is k rows of d

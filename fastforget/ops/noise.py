@@ -10,21 +10,15 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
-_SEEDS = 2**63 - 1
 
 
 def draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
     """Drawn outside the operator: a compiler would merge two calls with equal arguments."""
     if generator is None:
-        return torch.randint(_SEEDS, (1,), device=device)
+        return torch.randint(2**63 - 1, (1,), device=device)
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
-    return torch.randint(_SEEDS, (1,), generator=generator, device=generator.device).to(device)
-
-
-def draw_plain_seed(generator: torch.Generator | None, like: Tensor) -> Tensor:
-    """The same seed in less time, if nothing traces it and the generator is on that device."""
-    return like.new_empty(1, dtype=torch.int64).random_(_SEEDS, generator=generator)
+    return torch.randint(2**63 - 1, (1,), generator=generator, device=generator.device).to(device)
 
 
 def philox(seed: Tensor, *counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

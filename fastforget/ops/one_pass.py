@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled, nn
 from fastforget.ops.edit import EditFunction
 from fastforget.ops.linear_head import by_reference, remember
 from fastforget.ops.native import native
-from fastforget.ops.noise import draw_plain_seed
+from fastforget.ops.noise import draw_seed
 from fastforget.ops.observers import observed, with_direct_backward
 from fastforget.ops.smooth import Plan
 
@@ -25,7 +25,7 @@ def without_head(
     if recorded > 1:
         return None
     gain, threshold, edit_all, noise, _, _ = plan
-    seed = draw_plain_seed(generator, h) if noise else None
+    seed = draw_seed(generator, h.device) if noise else None
     constants = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
     if recorded:
         return EditFunction.apply(h, constants)
@@ -49,7 +49,7 @@ def under_head(
         weight.numel() > native.SMALL_HEAD and h.numel() > native.FEW_ROWS * h.shape[-1]
     ):
         return None
-    seed = draw_plain_seed(generator, h) if plan.noise else None
+    seed = draw_seed(generator, h.device) if plan.noise else None
     if recorded:
         return _UnderHead.apply(h, weight, bias, (U, center, seed, plan))
     return native.smooth_head(h, weight, bias, U, center, seed, *plan, False)[0]

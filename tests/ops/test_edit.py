@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastforget.ops.edit import edit, operator, reference
+from fastforget.ops.noise import normals
 from tests.ops import strategies as some
 from tests.ops.conftest import INTERPRETED, Backend
 from tests.ops.strategies import assert_matches, in_float64
@@ -77,13 +78,32 @@ def test_every_narrow_width_in_place_and_within_its_rows(instruction_set, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("rows", "rank"), [(3, 130), (2, 32), (1, 16), (2, 19), (12, 19)])
+@pytest.mark.parametrize(
+    ("rows", "rank"), [(3, 130), (2, 32), (1, 16), (2, 19), (12, 19), (30, 400)]
+)
 def test_high_ranks_on_few_rows(list_device, rows, rank, dtype):
     h, A, B = (torch.randn(s, device=list_device) for s in [(rows, 141), *[(141, rank)] * 2])
     h, A, B, (center, shift) = (x.to(dtype) for x in (h, A / 12, B / 12, B.T[:2]))
     for back in (A, B):
         arguments = (h, A, back, center, shift, None, None, -1.0, 0.3, False, 0.0)
         assert_matches(edit(*arguments), reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("d", "rank"), [(3, 41), (61, 37), (96, 64), (4200, 63)])
+def test_high_ranks_on_many_rows(instruction_set, d, rank, dtype):
+    h, A = torch.randn(53, d).to(dtype), torch.randn(d, rank) / d**0.5
+    for basis in (A, A.T.contiguous().T):
+        arguments = (h, basis, basis, torch.randn(d), None, None, None, -1.0, 0.3, False, 0.0)
+        assert_matches(edit(*arguments), reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize("rank", [1, 3, 8])
+def test_each_normal_is_that_of_the_reference(instruction_set, rank):
+    h, eye, seed = torch.zeros(20_000, rank), torch.eye(rank), torch.tensor([7])
+    found = edit(h, eye, eye, None, None, None, seed, 0.0, 0.0, False, 1.0)
+    exact = normals(seed, range(1), len(h), rank, torch.float64)[0]
+    torch.testing.assert_close(found.double(), exact, rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -243,15 +243,18 @@ def test_gradients_under_a_linear_head_match_float64(instruction_set, either_pro
         torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps, atol=error)
 
 
-# Each way through the kernels: by rows or by weights, with turned weights, and in several parts.
+# Each way through the kernels: by rows or by weights, with turned weights, in several parts, and
+# with operands that threads share.
 HEADS = [
     (1, 1100, 700),
     (7, 33, 3000),
     (101, 1031, 150),
-    (193, 1031, 150),
+    (native.FEW_ROWS + 1, 1031, 150),
+    (native.FEW_ROWS + 1, 1031, 530),
     (900, 21, 47),
     (2500, 9, 3),
 ]
+BY_BLAS = (native.FEW_ROWS + 1, 1031, 1100)
 
 
 def head_derivatives(h, U, head, **settings):
@@ -265,7 +268,7 @@ def head_derivatives(h, U, head, **settings):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("alpha", "samples"), [(1.0, 1), (0.5, 1), (0.5, 3)])
-@pytest.mark.parametrize(("rows", "d", "classes"), [*HEADS, (193, 1031, 1100)])  # and by BLAS
+@pytest.mark.parametrize(("rows", "d", "classes"), [*HEADS, BY_BLAS])
 def test_large_heads_and_many_rows(instruction_set, rows, d, classes, alpha, samples, dtype):
     h, U, head = torch.randn(rows, d).to(dtype), basis(d, 5), nn.Linear(d, classes).to(dtype)
     settings = {"alpha": alpha, "samples": samples, "tau": 0.0 if rows == 1 else 0.6}
