@@ -84,6 +84,14 @@ def autograd_alone(leaf: Tensor, shape: Sequence[int] = ()) -> dict[str, Call]:
     return {"empty_function": call}
 
 
+def products_alone(device: torch.device, *shapes: tuple[int, int, int]) -> dict[str, Call]:
+    """A CPU's BLAS on the matrix products only, m x k by k x n, in float32 and into warm memory."""
+    if device.type != "cpu":
+        return {}
+    operands = [(torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)) for m, k, n in shapes]
+    return {"products": lambda: [torch.mm(a, b, out=out) for a, b, out in operands]}
+
+
 def _compile(recipe: Recipe, device: torch.device) -> None:
     case = recipe.build(device)
     for call in (case.ours, *case.compiled):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastforget as ff
-from bench.cases import Call, Case, Recipe, autograd_alone, compiled, with_backward
+from bench.cases import Call, Case, Recipe, autograd_alone, compiled, products_alone, with_backward
 
 ALPHA = 0.9
 PROJECTIONS = [(1, 512, 4), (256, 512, 4), (3000, 333, 5), (4096, 2048, 8), (65536, 768, 16)]
@@ -82,7 +82,7 @@ def projection(
 ) -> Case:
     h, U, tau = _inputs(rows, d, rank, dtype, gated)
     h.requires_grad_(backward)
-    run, wide = _runner(h.shape, h), U.float()
+    run, wide, moved = _runner(h.shape, h), U.float(), int(rows * gated)
     tuned = [partial(_project, h, U, tau)]
     if dtype != torch.float32 and h.is_cpu:
         tuned.append(lambda: _project(h.float(), wide, tau).to(dtype))
@@ -101,7 +101,9 @@ def projection(
         else None,
         bytes=2 * h.nbytes * (1 + backward),
         products=int(h.numel() * (1 + 2 * rank * gated)) * (1 + backward),
-        others={"clone": h.detach().clone} | autograd_alone(h, h.shape),
+        others={"clone": h.detach().clone}
+        | autograd_alone(h, h.shape)
+        | products_alone(h.device, *[(moved, d, rank), (moved, rank, d)] * (1 + backward)),
         capturable=not backward,
     )
 
@@ -151,6 +153,7 @@ def smoothing(
     run = _runner((rows, classes), h.requires_grad_(backward), *head.parameters())
     operands, draws = (U, head.weight, head.bias), int(rows * gated * samples)
     fastest = torch.float32 if h.is_cpu else dtype
+    through_head = [(rows, d, classes), (rows, classes, d), (classes, rows, d)]
     ready = [x.to(fastest) for x in operands]
 
     def tuned(function: Callable[..., Tensor]) -> Call:
@@ -175,7 +178,8 @@ def smoothing(
         products=(h.numel() * (rank + classes) + (d + draws) * rank * classes)
         * (1 + backward + trained),
         exps=(rows + draws) * classes,
-        others=autograd_alone(h, (rows, classes)),
+        others=autograd_alone(h, (rows, classes))
+        | products_alone(h.device, *through_head[: 1 + backward + trained]),
         capturable=not backward,
     )
 
