@@ -23,9 +23,10 @@ Confusion read_job(py::handle logits, py::handle labels) {
 
 // `saved` is a tensor or a bytearray: the loss, its two slopes, then each row's logsumexp.
 void use_saved(Confusion& job, py::handle saved) {
-  if (saved.is_none()) throw py::type_error("saved must be a tensor");
-  job.result =
-      reinterpret_cast<float*>(tensor_or_bytes(saved, "saved", job.logits.rows + 3, Type::f32));
+  const int64_t count = job.logits.rows + 3;
+  const bool bytes = PyByteArray_Check(saved.ptr()) && PyByteArray_Size(saved.ptr()) == 4 * count;
+  job.result = reinterpret_cast<float*>(bytes ? PyByteArray_AsString(saved.ptr())
+                                              : Argument(saved, "saved").dense(count, Type::f32));
   job.log_sums = job.result + 3;
 }
 

@@ -41,9 +41,8 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   job.shift = Argument::optional(shift, "shift").vector(width);
   job.gate = Argument::optional(gate, "gate").vector(width);
   job.steering = read_steering(seed, gain, threshold, edit_all, noise);
-  if (!replay && PyByteArray_Check(flags.ptr()) && PyByteArray_Resize(flags.ptr(), job.h.rows))
-    throw py::error_already_set();
-  job.flags = reinterpret_cast<uint8_t*>(tensor_or_bytes(flags, "flags", job.h.rows, Type::u8));
+  job.flags =
+      reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
   job.replay = replay && job.flags;
   // Handing over the GIL would take longer than the work.
   if (job.h.rows && job.h.rows <= 16 && width * job.a.rows <= 1024) return kernels().edit(job);

@@ -154,10 +154,4 @@ py::object Argument::new_floats(int64_t count) const {
   return call_new_empty(object_, py::int_(count), true);
 }
 
-char* tensor_or_bytes(py::handle object, const char* name, int64_t count, Type type) {
-  if (PyByteArray_Check(object.ptr()) && PyByteArray_Size(object.ptr()) == count * size_of(type))
-    return PyByteArray_AsString(object.ptr());
-  return Argument::optional(object, name).dense(count, type);
-}
-
 }  // namespace ff

@@ -65,7 +65,4 @@ class Argument {
   int64_t count_ = 1;
 };
 
-// The memory of `count` elements, in a dense tensor or in a bytearray. Null for None.
-char* tensor_or_bytes(py::handle object, const char* name, int64_t count, Type type);
-
 }  // namespace ff

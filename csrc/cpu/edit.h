@@ -24,13 +24,14 @@ struct EditOperands {
   explicit EditOperands(const Edit& job)
       : EditOperands(job, suits_basis_as_stored(job), job.h.rows > 2 * kTile) {}
 
-  // With the basis as stored, `turned_a` serves both products, and `a` and `b` hold only the gate.
+  const bool as_stored;  // then `turned_a` serves both products, and `a` and `b` hold only the gate
   const Matrix a, turned_a, own_b, center, shift, own_gate;
   const Block b, gate;
 
  private:
   EditOperands(const Edit& job, bool as_stored, bool reused)
-      : a(as_stored ? rows_of(job.a, 0, job.steering.threshold > 0) : job.a, Ends::ragged, reused),
+      : as_stored(as_stored),
+        a(as_stored ? rows_of(job.a, 0, job.steering.threshold > 0) : job.a, Ends::ragged, reused),
         turned_a(as_stored || (reused && has_narrow_rows(job) && is_better_turned(job.a))
                      ? transposed(job.a)
                      : View(),
@@ -71,7 +72,7 @@ class Editor {
       project_(x, m_.a, {weights_, rank_}, {job_.out, first, busy});
     Weights weights = steer(job_.steering, moved, rank_, weights_);
     weights.shift = m_.shift.data;
-    if (m_.b.rows < rank_) return move_by_turned(x, out);
+    if (m_.as_stored) return move_as_stored(x, out);
     combine(x.rows, x.count, weights, m_.b, out.rows, {job_.h, first + count, busy});
   }
 
@@ -103,7 +104,7 @@ class Editor {
     }
   }
 
-  void move_by_turned(const Addresses<const E>& x, const Addresses<E>& out) const {
+  void move_as_stored(const Addresses<const E>& x, const Addresses<E>& out) const {
     const Buffer<> moves(x.count, width_);
     dots(Addresses<const float>(weights_, x.count, rank_).rows, x.count, m_.turned_a,
          {moves, width_});

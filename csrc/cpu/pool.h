@@ -19,7 +19,7 @@ class Pool {
     total_ = memory_ + kLanes * spaced(classes), peak_ = total_ + spaced(classes);
   }
 
-  // `make(first, count, rows)` writes count <= kLanes draws; the same call gives the same draws.
+  // `make(first, count, rows)` writes count <= kLanes draws, in passes from 0 that are all alike.
   // The result stays valid until the next call.
   template <class Make>
   const float* operator()(int64_t samples, Make make) {

@@ -97,7 +97,7 @@ operator = Operator(
 
 
 def replay(
-    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | bytearray | None
+    out: Tensor, grad: Tensor, A: Tensor, B: Tensor, gain: float, flags: Tensor | None
 ) -> Tensor:
     """The gradient of h, which is the edit with A and B swapped, of the rows that were edited.
 
@@ -111,8 +111,7 @@ def replay(
         found = reference(*swapped)
     if flags is None:
         return found
-    gated = torch.asarray(flags, dtype=torch.bool, device=grad.device)
-    return torch.where(gated.reshape(*grad.shape[:-1], 1), found, grad)
+    return torch.where(flags.reshape(*grad.shape[:-1], 1).bool(), found, grad)
 
 
 @with_direct_backward
@@ -123,18 +122,16 @@ class EditFunction(torch.autograd.Function):
     def forward(ctx: Any, h: Tensor, constants: tuple[Any, ...]) -> Tensor:
         """`constants` are the other arguments of `reference`."""
         A, B, _center, _shift, gate, _seed, ctx.gain, threshold, edit_all, _noise = constants
-        flags: Tensor | bytearray | None = None
+        flags = None
         if not edit_all and (gate is not None or threshold > 0):
-            # A bytearray, which the kernel sizes, is much cheaper to make than a tensor.
-            flags = bytearray() if h.is_cpu else h.new_empty(h.shape[:-1], dtype=torch.uint8)
-        ctx.save_for_backward(A, B)
-        ctx.flags = flags
+            flags = h.new_empty(h.numel() // h.shape[-1], dtype=torch.uint8)
+        ctx.save_for_backward(A, B, flags)
         return operator.launch(torch.empty_like(h), h, *constants, flags, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        A, B = ctx.saved_tensors
-        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, ctx.flags), None
+        A, B, flags = ctx.saved_tensors
+        return replay(torch.empty_like(grad), grad, A, B, ctx.gain, flags), None
 
 
 def edit(h: Tensor, *constants: Any, out: Tensor | None = None) -> Tensor:

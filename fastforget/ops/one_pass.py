@@ -1,7 +1,8 @@
 """project_smooth's common cases on the CPU, as one call of the extension each way.
 
 At common sizes Python is most of the time, so this does the least of it: the extension checks the
-arguments and makes the results, and all that a gradient needs is kept in one tensor.
+arguments and makes the results, and all that a gradient needs is kept in one tensor. Both
+functions return None for a case that they leave to the general way.
 """
 
 from typing import Any
@@ -20,9 +21,8 @@ from fastforget.ops.smooth import Plan
 def without_head(
     h: Tensor, U: Tensor, center: Tensor | None, plan: Plan, generator: torch.Generator | None
 ) -> Tensor | None:
-    """None unless the case is a common one, and so for `under_head`."""
     recorded = observed(h, U, center)
-    if recorded > 1:
+    if recorded > 1:  # more than a gradient of h
         return None
     gain, threshold, edit_all, noise, _, _ = plan
     seed = draw_seed(generator, h.device) if noise else None
@@ -45,9 +45,9 @@ def under_head(
     attributes: dict[str, Any] = head._parameters | vars(head)
     weight, bias = attributes["weight"], attributes["bias"]
     recorded = observed(h, weight, bias, U, center)
-    if recorded > 3 or (
-        weight.numel() > native.SMALL_HEAD and h.numel() > native.FEW_ROWS * h.shape[-1]
-    ):
+    if recorded > 3:  # more than gradients of h and the head
+        return None
+    if weight.numel() > native.SMALL_HEAD and h.numel() > native.FEW_ROWS * h.shape[-1]:
         return None
     seed = draw_seed(generator, h.device) if plan.noise else None
     if recorded:

@@ -78,7 +78,7 @@ def project_smooth(
                 if result is not None:
                     return result
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, BufferError):
-        pass  # The way below fails too, and its checks say what is wrong.
+        pass  # The way below serves the case, or its checks say what is wrong.
 
     check_basis("U", U, h)
     if center is not None:

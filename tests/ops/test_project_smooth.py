@@ -375,6 +375,18 @@ def test_checkpointing_differentiates_the_draws_that_it_makes_again(either_produ
     torch.testing.assert_close(found, torch.autograd.grad(call(h, generator), leaves))
 
 
+def test_checkpointing_differentiates_the_gates_that_it_finds_again():
+    h, U = torch.randn(32, 16, requires_grad=True), basis(16, 3)
+
+    def call(h, generator):
+        return ff.project_smooth(h * torch.randn(h.shape, generator=generator), U, tau=0.6).sum()
+
+    generator = seeded()
+    found = torch.autograd.grad(checkpoint(call, h, seeded(), use_reentrant=False), h)
+    call(h, generator)
+    torch.testing.assert_close(found, torch.autograd.grad(call(h, generator), h))
+
+
 @pytest.mark.parametrize("rows", [8, 60])
 @pytest.mark.parametrize(("alpha", "tau"), [(1.0, 0.5), (0.5, 0.5), (0.5, 50.0)])
 def test_nothing_unwritten_is_saved_for_the_gradient(rows, alpha, tau):
