@@ -59,7 +59,8 @@ class Editor {
   // `from` and `to` hold the rows that start at `first`, and may be the same.
   void edit_tile(int64_t first, int count, const E* from, int64_t from_stride, E* to,
                  int64_t to_stride) {
-    const Picked moved = pick(first, {from, count, from_stride});
+    const bool all = !m_.gate && !job_.flags;
+    const Picked moved = all ? Picked(first, count) : pick(first, {from, count, from_stride});
     if (from != to && moved.count < count)
       copy_others(moved, count, from, from_stride, to, to_stride);
     if (!moved.count) return;

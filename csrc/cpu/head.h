@@ -35,15 +35,17 @@ inline void keep_directions(const Block& directions, const View& kept) {
 inline void move_rows(const SmoothHead& job, const Block& h, const Block& basis,
                       const Block& coordinates, float* spare, const float** x) {
   const int64_t stride = spaced(h.width);
-  const Buffer<> weights(smaller<int64_t>(h.rows, kMostRows), basis.rows);
-  for (int64_t first = 0; first < h.rows; first += kMostRows) {
-    const Block own = coordinates.part(first, smaller<int64_t>(kMostRows, h.rows - first));
+  const auto move = [&](int64_t first, int64_t count) {
+    const Block own = coordinates.part(first, count);
     const Picked moved = Fates(job, first, own).moved_once;
+    const Buffer<> weights(count, basis.rows);
     const Addresses<float> to = moved.of(spare + first * stride, stride);
     combine(moved.of(h[first], h.stride).rows, moved.count,
             weigh(job.steering, moved, own, basis.rows, weights), basis, to.rows);
     for (int i = 0; i < moved.count; ++i) x[first + moved.places[i]] = to.rows[i];
-  }
+  };
+  in_parallel(h.rows, basis.rows * h.width,
+              [&](int64_t begin, int64_t end) { each_tile(begin, end, move); });
 }
 
 // Reading the weights costs the most, so the rows and the basis go through them together.
@@ -54,10 +56,12 @@ inline void smooth_few_rows(const SmoothHead& job) {
   const Matrix h(job.h, Ends::ragged, job.out.width > 16), bias(job.bias, Ends::padded);
   const Buffer<> found(rows, along);
   const Block coordinates{found, rows, along, along};
-  Projector project(center, h.width, smaller<int64_t>(rows, kMostRows));
-  for (int64_t first = 0; first < rows; first += kMostRows)
-    find_coordinates(project, h.part(first, smaller<int64_t>(kMostRows, rows - first)), basis,
-                     job.steering, found + first * along);
+  in_parallel(rows, rank * h.width, [&](int64_t begin, int64_t end) {
+    Projector project(center, h.width, smaller<int64_t>(end - begin, kMostRows));
+    each_tile(begin, end, [&](int64_t first, int64_t count) {
+      find_coordinates(project, h.part(first, count), basis, job.steering, found + first * along);
+    });
+  });
   bool moves = false;
   for (int64_t i = 0; i < rows; ++i) moves |= is_moved(*coordinates[i], job.steering);
 

@@ -40,9 +40,7 @@ class Spreader {
     // The shares of "lse" and "logits" add up to 1, so only the directions' gradient needs each.
     const bool needs_draws = sums || job_.pooling == Pooling::probs;
     if (needs_draws) spread_draws(rows.drawn, totals, coordinates, sums);
-    Picked all(first);
-    for (int i = 0; !needs_draws && i < count; ++i) all.add_if(true, i);
-    spread_singles(needs_draws ? rows.single : all, count, totals);
+    spread_singles(needs_draws ? rows.single : Picked(first, count), count, totals);
     if (sums && rows.moved_once.count) add_to_sums(rows.moved_once, totals, coordinates, sums);
   }
 

@@ -22,6 +22,11 @@ FF_INLINE bool is_moved(float first_coordinate, const Steering& steering) {
 struct Picked {
   explicit Picked(int64_t first) : first(first) {}
 
+  // All of them, with noise.
+  Picked(int64_t first, int count) : first(first), count(count) {
+    for (int i = 0; i < kMostRows; ++i) places[i] = i, noisy[i] = true;
+  }
+
   // Without a branch, since gates follow no pattern.
   FF_INLINE void add_if(bool wanted, int place, bool has_noise = true) {
     places[count] = place, noisy[count] = has_noise, count += wanted;
