@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bench.timing import Row, peak_bytes, race, record
-from fastforget.ops.native import native
 
 Call = Callable[[], object]
 
@@ -38,18 +38,17 @@ class Recipe:
 
     make: Callable[..., Case]
     arguments: tuple[object, ...]
-    labels: Row = field(default_factory=dict)  # "threads" and "isa" also take effect
+    labels: Row = field(default_factory=dict)  # "threads" also takes effect
 
     def build(self, device: torch.device) -> Case:
         torch.compiler.reset()
         torch.set_num_threads(self.labels.get("threads", _THREADS))
-        native.use_instruction_set(self.labels.get("isa", _INSTRUCTION_SET))
         # Only here: a default device intercepts every call, which would slow the small cases.
         with device:
             return self.make(*self.arguments)
 
 
-_THREADS, _INSTRUCTION_SET = torch.get_num_threads(), native.instruction_set()
+_THREADS = torch.get_num_threads()
 
 
 def compiled(function: Callable[..., Tensor], *arguments: object) -> Callable[[], Tensor]:
@@ -108,18 +107,34 @@ def compile_ahead(recipes: Sequence[Recipe], device: torch.device, jobs: int) ->
 
 
 @functools.cache
-def _rates(device: torch.device, dtype: str, threads: int) -> tuple[float, float]:
-    """Seconds for a multiply-add in a large product, and for an exp in cache.
+def _product_rate(device: torch.device, dtype: torch.dtype, threads: int) -> float:
+    """Seconds for a multiply-add in a large product, by the fastest of torch's libraries."""
+    side = 4096 if device.type == "cuda" else 1024
+    a = torch.randn(side, side, device=device, dtype=dtype)
+    calls = {"blas": functools.partial(torch.mm, a, a, out=torch.empty_like(a))}
+    if a.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        calls["onednn"] = functools.partial(F.linear, a.to_mkldnn(), a.to_mkldnn())
+    return min(race(calls).values()) / side**3
 
-    A CPU multiplies fastest in float32. A GPU's exp outruns its cache, and is counted as free.
-    """
+
+@functools.cache
+def _exp_rate(device: torch.device, threads: int) -> float:
+    """Seconds for an exp in cache. A GPU's outruns its cache, and is counted as free."""
     if device.type == "cuda":
-        a = torch.randn(4096, 4096, device=device, dtype=getattr(torch, dtype))
-        return race({"product": lambda: a @ a})["product"] / 4096**3, 0.0
-    a, out, x = torch.randn(1024, 1024), torch.empty(1024, 1024), torch.randn(2**17)
-    y = torch.empty_like(x)
-    seconds = race({"product": lambda: torch.mm(a, a, out=out), "exp": lambda: torch.exp(x, out=y)})
-    return seconds["product"] / 1024**3, seconds["exp"] / len(x)
+        return 0.0
+    x, y = torch.randn(2, 2**17)
+    return race({"exp": lambda: torch.exp(x, out=y)})["exp"] / len(x)
+
+
+def fast_dtypes(device: torch.device, dtype: torch.dtype) -> list[torch.dtype]:
+    """Those worth multiplying in. A CPU without units for 16 bits is very slow at them."""
+    if device.type == "cuda" or dtype == torch.float32:
+        return [dtype]
+    has_units = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
+    }
+    return [torch.float32, dtype] if has_units[dtype]() else [torch.float32]
 
 
 def _copy(size: int, device: torch.device) -> Call:
@@ -145,7 +160,9 @@ def measure(case: Case, device: torch.device) -> Row:
     own = {"ours": case.ours, **case.others, "copy": _copy(case.bytes, device)}
     seconds = race(own | rivals, rounds=5)
     best = {key[0]: key for key in sorted(rivals, key=seconds.__getitem__, reverse=True)}
-    product, exp = _rates(device, case.labels["dtype"], torch.get_num_threads())
+    dtypes = fast_dtypes(device, getattr(torch, case.labels["dtype"]))
+    product = min(_product_rate(device, dtype, torch.get_num_threads()) for dtype in dtypes)
+    exp = _exp_rate(device, torch.get_num_threads())
     times = {name: seconds[name] for name in own} | {k: seconds[key] for k, key in best.items()}
     times["floor"] = max(times["copy"], case.products * product + case.exps * exp)
     if case.paper:
@@ -166,14 +183,13 @@ def run(suite: str, recipes: Sequence[Recipe], device: torch.device) -> None:
     rows, groups = [], {}
     for recipe in recipes:
         case = recipe.build(device)
-        settings = {"isa": native.instruction_set(), "threads": torch.get_num_threads()}
+        settings = {"threads": torch.get_num_threads()}
         print(*case.labels.values(), flush=True)
         rows.append(case.labels | settings | recipe.labels | measure(case, device))
         groups.setdefault((case.labels["operator"], case.labels["dtype"]), []).append(
             rows[-1]["speedup"]
         )
     torch.set_num_threads(_THREADS)
-    native.use_instruction_set(_INSTRUCTION_SET)
     record(suite, rows, device.type)
     for group, speedups in groups.items():
         mean = statistics.geometric_mean(speedups)

@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastforget as ff
-from bench.cases import Call, Case, Recipe, autograd_alone, compiled, products_alone, with_backward
+from bench.cases import (
+    Call,
+    Case,
+    Recipe,
+    autograd_alone,
+    compiled,
+    fast_dtypes,
+    products_alone,
+    with_backward,
+)
 
 ALPHA = 0.9
 PROJECTIONS = [(1, 512, 4), (256, 512, 4), (3000, 333, 5), (4096, 2048, 8), (65536, 768, 16)]
@@ -118,10 +127,21 @@ def _smooth(h: Tensor, U: Tensor, W: Tensor, b: Tensor, tau: float, samples: int
     return (z @ directions).add_(base).softmax(-1).mean(0).log()
 
 
+def _through_onednn(h: Tensor, W: Tensor, b: Tensor) -> Tensor:
+    """On an AMD processor with AVX-512, twice as fast as the BLAS that torch calls otherwise."""
+    return F.linear(h.to_mkldnn(), W, b).to_dense()
+
+
 def _smooth_gated_rows(
-    h: Tensor, U: Tensor, W: Tensor, b: Tensor, tau: float, samples: int
+    h: Tensor,
+    U: Tensor,
+    W: Tensor,
+    b: Tensor,
+    tau: float,
+    samples: int,
+    linear: Callable[..., Tensor] = F.linear,
 ) -> Tensor:
-    c, directions, logits = h @ U, F.linear(U.T, W), F.linear(h, W, b)
+    c, directions, logits = h @ U, F.linear(U.T, W), linear(h, W, b)
     at = (c[:, 0].abs() >= tau).nonzero()[:, 0]
     base = torch.addmm(logits[at], c[at], directions, alpha=-ALPHA)
     draws = h.new_empty(samples, len(at), U.shape[1]).normal_(0, 1 - ALPHA) @ directions
@@ -152,15 +172,21 @@ def smoothing(
     head = nn.Linear(d, classes, dtype=dtype).requires_grad_(trained)
     run = _runner((rows, classes), h.requires_grad_(backward), *head.parameters())
     operands, draws = (U, head.weight, head.bias), int(rows * gated * samples)
-    fastest = torch.float32 if h.is_cpu else dtype
     through_head = [(rows, d, classes), (rows, classes, d), (classes, rows, d)]
-    ready = [x.to(fastest) for x in operands]
 
-    def tuned(function: Callable[..., Tensor]) -> Call:
-        if fastest == dtype:
+    def tuned(function: Callable[..., Tensor], working: torch.dtype) -> Call:
+        ready = [x.to(working) for x in operands]
+        if working == dtype:
             return run(partial(function, h, *ready, tau, samples))
-        return run(lambda: function(h.float(), *ready, tau, samples).to(dtype))
+        return run(lambda: function(h.to(working), *ready, tau, samples).to(dtype))
 
+    rivals = [
+        tuned(form, working)
+        for form in (_smooth, _smooth_gated_rows)
+        for working in fast_dtypes(h.device, dtype)
+    ]
+    if h.is_cpu and torch.backends.mkldnn.is_available():
+        rivals.append(tuned(partial(_smooth_gated_rows, linear=_through_onednn), torch.float32))
     return Case(
         {
             "operator": "smooth" + " + backward" * backward + ", trained head" * trained,
@@ -169,7 +195,7 @@ def smoothing(
             "gated": gated,
         },
         ours=run(lambda: ff.project_smooth(h, U, head, alpha=ALPHA, tau=tau, samples=samples)),
-        tuned=[tuned(_smooth), tuned(_smooth_gated_rows)],
+        tuned=rivals,
         compiled=[run(compiled(_smooth, h, *operands, tau, samples))],
         paper=run(partial(_smooth_as_printed, h, U, head, tau, samples))
         if rows * samples * d * max(d + classes, 300) < _affordable(h)

@@ -1,4 +1,4 @@
-"""The row-wise operators on fresh shapes, in each dtype, thread count and instruction set.
+"""The row-wise operators on fresh shapes, in each dtype and thread count.
 
 FASTFORGET_SEED repeats an earlier draw, and FASTFORGET_SHAPES says how many each operator gets in
 each dtype.
@@ -14,7 +14,6 @@ import torch
 
 from bench import confusion, project_smooth
 from bench.cases import Case, Recipe
-from fastforget.ops.native import native
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 KINDS = ("project", "project + backward", "smooth", "smooth + backward", "confusion")
@@ -43,11 +42,9 @@ def draw(
 def recipes(device: torch.device) -> list[Recipe]:
     seed = int(os.environ.get("FASTFORGET_SEED", random.randrange(10**6)))
     dice, found = random.Random(seed), []
-    on_cpu, sets = device.type == "cpu", native.instruction_sets()
     count = int(os.environ.get("FASTFORGET_SHAPES", 12))
     for kind, dtype, number in itertools.product(KINDS, DTYPES, range(count)):
         drawn = draw(kind, dtype, _MOST_WORK[device.type], dice)
-        labels = {"seed": seed} | ({"threads": 1 + number % 2} if on_cpu else {})
-        for name in ([name for name in sets if name != "baseline"] or sets) if on_cpu else [None]:
-            found.append(Recipe(*drawn, labels | ({"isa": name} if name else {})))
+        threads = {"threads": 1 + number % 2} if device.type == "cpu" else {}
+        found.append(Recipe(*drawn, {"seed": seed} | threads))
     return found
