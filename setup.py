@@ -19,11 +19,13 @@ CSRC = Path("csrc")
 KERNELS = CSRC / "cpu/kernels.cpp"
 FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast"
 AVX2 = "-mavx2 -mfma -mf16c"
+AVX512 = f"-DFF_AVX512 {AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 INSTRUCTION_SETS = {
     "x86_64": {
         "baseline": "",
         "avx2": f"-DFF_AVX2 {AVX2}",
-        "avx512": f"-DFF_AVX512 {AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl",
+        "avx512": AVX512,
+        "avx512bf16": f"-DFF_PAIRS {AVX512}",
     },
     "aarch64": {"neon": ""},
     "arm64": {"neon": ""},

@@ -178,7 +178,6 @@ void aggregate(py::handle out, py::handle stacked, std::string_view rule) {
 }  // namespace
 
 void bind_projection(py::module_& module) {
-  module.attr("FEW_ROWS") = kFewRows, module.attr("SMALL_HEAD") = kSmallHead;
   using namespace py::literals;
   module.def("edit", edit, "out"_a, "h"_a, "A"_a, "B"_a, "center"_a, "shift"_a, "gate"_a, "seed"_a,
              "gain"_a, "threshold"_a, "edit_all"_a, "noise"_a, "flags"_a = py::none(),

@@ -51,8 +51,10 @@ static inline View rows_of(const View& view, int64_t first, int64_t count) {
   return part;
 }
 
-static inline View view_of(float* data, int64_t rows, int64_t width, int64_t stride) {
-  return {reinterpret_cast<char*>(data), Type::f32, rows, width, 4, 1, {{rows, 4 * stride}}};
+static inline View view_of(void* data, int64_t rows, int64_t width, int64_t stride,
+                           Type type = Type::f32) {
+  const int64_t size = size_of(type);
+  return {static_cast<char*>(data), type, rows, width, size, 1, {{rows, size * stride}}};
 }
 
 }  // namespace ff

@@ -1,8 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-FEW_ROWS: int
-SMALL_HEAD: int
 HAS_CUDA: bool
 
 def instruction_sets() -> list[str]: ...

@@ -27,14 +27,34 @@ FF_INLINE Shorts narrow(Bits x) {
 #endif
 }
 
+// AVX-512 adds under a mask, and moves halves between lanes, in one step each.
+#if defined(FF_AVX512)
+// To the high half of each lane.
 FF_INLINE Bits round_to_bf16(Floats x) {
-  const Bits bits = (Bits)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return x == x ? rounded : Bits{} + 0x7FC0;
+  const __m512i down = (__m512i)(x == x ? (Bits)x + 0x7FFF : Bits{} + 0x7FC00000);
+  const auto odd = _mm512_test_epi32_mask((__m512i)x, (__m512i)(Bits{} + 0x10000));
+  return (Bits)_mm512_mask_add_epi32(down, odd, down, (__m512i)(Bits{} + 1));
+}
+
+FF_INLINE Floats from_bf16(Shorts x) {
+  const __m512i all = _mm512_castsi256_si512((__m256i)x);
+  return (Floats)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)(lane_numbers() << 16), all);
+}
+
+FF_INLINE Shorts high_halves(Bits x) {
+  const Bits odd_halves = lane_numbers() * 0x40004 + 0x30001;
+  return (Shorts)_mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)odd_halves, (__m512i)x));
+}
+#else
+FF_INLINE Bits round_to_bf16(Floats x) {
+  return x == x ? (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1) : Bits{} + 0x7FC00000;
 }
 
 FF_INLINE Floats from_bf16(Shorts x) { return (Floats)(widen(x) << 16); }
+FF_INLINE Shorts high_halves(Bits x) { return narrow(x >> 16); }
+#endif
 
-FF_INLINE Shorts to_bf16(Floats x) { return narrow(round_to_bf16(x)); }
+FF_INLINE Shorts to_bf16(Floats x) { return high_halves(round_to_bf16(x)); }
 
 FF_INLINE Floats from_f16(Shorts x) {
 #if defined(FF_AVX512)
@@ -104,6 +124,13 @@ template <Type T>
 struct Half {
   uint16_t bits;
 };
+using Bf16 = Half<Type::bf16>;
+using F16 = Half<Type::f16>;
+
+template <class E>
+constexpr Type kTypeOf = Type::f32;
+template <Type T>
+constexpr Type kTypeOf<Half<T>> = T;
 
 FF_INLINE Floats load_floats(const float* from) { return load(from); }
 FF_INLINE void store_floats(float* to, Floats value) { store(to, value); }
@@ -134,6 +161,12 @@ FF_INLINE void with_type(Type type, Body body) {
     body(TypeTag<Type::f16>{});
   else
     body(TypeTag<Type::f64>{});
+}
+
+// The same for the three types that rows are used in. `body` gets an element, for its type.
+template <class Body>
+FF_INLINE void with_element(Type type, Body body) {
+  type == Type::bf16 ? body(Bf16{}) : type == Type::f16 ? body(F16{}) : body(float{});
 }
 
 }  // namespace

@@ -2,6 +2,9 @@
 
 #include <atomic>
 #include <stdexcept>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 namespace ff {
 namespace {
@@ -18,8 +21,14 @@ std::vector<Choice> detect() {
   // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    // Intel's bfloat16 product is slower than converting. Older compilers cannot ask about it.
+    unsigned features, unused;
+    if (__builtin_cpu_is("amd") && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) &&
+        features & 1 << 5)
+      choices.push_back({"avx512bf16", &kernels_avx512bf16});
     choices.push_back({"avx512", &kernels_avx512});
+  }
   if (avx2) choices.push_back({"avx2", &kernels_avx2});
 #endif
 #if defined(__aarch64__)

@@ -25,14 +25,17 @@ struct EditOperands {
       : EditOperands(job, suits_basis_as_stored(job), job.h.rows > 2 * kTile) {}
 
   const bool as_stored;  // then `turned_a` serves both products, and `a` and `b` hold only the gate
-  const Matrix a, turned_a, own_b, center, shift, own_gate;
-  const Block b, gate;
+  const BasisCopy own_a;
+  const Matrix turned_a, own_b, center, shift, own_gate;
+  const Basis a, gate;
+  const Block b;
 
  private:
   EditOperands(const Edit& job, bool as_stored, bool reused)
       : as_stored(as_stored),
-        a(as_stored ? rows_of(job.a, 0, job.steering.threshold > 0) : job.a, Ends::ragged, reused),
-        turned_a(as_stored || (reused && has_narrow_rows(job) && is_better_turned(job.a))
+        own_a(as_stored ? rows_of(job.a, 0, job.steering.threshold > 0) : job.a, job.h, reused),
+        turned_a(as_stored || (reused && has_narrow_rows(job) && job.a.rows >= kLanes &&
+                               is_better_turned(job.a))
                      ? transposed(job.a)
                      : View(),
                  Ends::ragged, reused),
@@ -40,8 +43,9 @@ struct EditOperands {
         center(job.center, Ends::ragged),
         shift(job.shift, Ends::ragged),
         own_gate(job.gate, Ends::ragged),
-        b(own_b ? own_b : a),
-        gate(!own_gate && job.steering.threshold > 0 ? a.part(0, 1) : Block(own_gate)) {}
+        a(*own_a),
+        gate(!own_gate && job.steering.threshold > 0 ? a.part(0, 1) : Basis{own_gate}),
+        b(own_b ? own_b : a.floats) {}
 };
 
 // One thread's state. E is the element of the rows.
@@ -59,7 +63,7 @@ class Editor {
   // `from` and `to` hold the rows that start at `first`, and may be the same.
   void edit_tile(int64_t first, int count, const E* from, int64_t from_stride, E* to,
                  int64_t to_stride) {
-    const bool all = !m_.gate && !job_.flags;
+    const bool all = !m_.gate.floats && !job_.flags;
     const Picked moved = all ? Picked(first, count) : pick(first, {from, count, from_stride});
     if (from != to && moved.count < count)
       copy_others(moved, count, from, from_stride, to, to_stride);
@@ -83,7 +87,7 @@ class Editor {
     const bool replay = job_.replay, signed_score = job_.gate.data;
     uint8_t* flags = job_.flags ? job_.flags + first : nullptr;
     float scores[kMostRows] = {};
-    if (m_.gate && !replay) project_(x, m_.gate, {scores, 1});
+    if (m_.gate.floats && !replay) project_(x, m_.gate, {scores, 1});
     Picked moved(first);
     for (int i = 0, count = x.count; i < count; ++i) {
       const bool gated =
@@ -111,7 +115,7 @@ class Editor {
          {moves, width_});
     const float one = 1;
     for (int i = 0; i < x.count; ++i)
-      combine(x.rows + i, 1, {&one, 0, 0, m_.shift.data}, {moves + i * width_, 1, width_, 0},
+      combine(x.rows + i, 1, {&one, 0, 0, m_.shift.data}, Block{moves + i * width_, 1, width_, 0},
               out.rows + i);
   }
 
@@ -168,9 +172,7 @@ void edit(const Edit& job) {
   if (job.h.type != job.out.type || !is_usable(job.h, Ends::ragged) ||
       !is_usable(job.out, Ends::ragged))
     return edit_copies(job);
-  if (job.h.type == Type::bf16) return edit_where_they_lie<Half<Type::bf16>>(job);
-  if (job.h.type == Type::f16) return edit_where_they_lie<Half<Type::f16>>(job);
-  edit_where_they_lie<float>(job);
+  with_element(job.h.type, [&](auto element) { edit_where_they_lie<decltype(element)>(job); });
 }
 
 }  // namespace

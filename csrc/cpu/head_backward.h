@@ -1,4 +1,4 @@
-// The gradient of smoothing, taken on to h and to the head, for few rows or a small head.
+// The gradient of smoothing, taken on to h and to the head.
 #pragma once
 
 #include "cpu/head_product.h"
@@ -24,7 +24,14 @@ inline void project_back(const SmoothHeadBackward& job, const Block& basis, int6
   combine(own.rows, own.count, steer(job.steering, moved, basis.rows, weights), basis, own.rows);
 }
 
-inline void return_few_rows(const SmoothHeadBackward& job, const Block& of_logits) {
+// Whether the logits' gradient is rounded to bfloat16, as PyTorch's is, to be multiplied in pairs.
+// Under a small head or very few rows that product is not what takes the time.
+inline bool rounds_gradient(const SmoothHeadBackward& job) {
+  return lies_in_pairs(job.weight) && job.of_h.type == Type::bf16 && outgrows_l2(job.weight) &&
+         job.grad.rows > kCombinedRows;
+}
+
+inline void return_by_weights(const SmoothHeadBackward& job, const Block& of_logits) {
   bool moved = false;
   for (int64_t row = 0; row < of_logits.rows; ++row) moved |= was_moved(job, row);
   const Matrix basis(moved ? job.basis : View(), Ends::ragged);
@@ -32,8 +39,10 @@ inline void return_few_rows(const SmoothHeadBackward& job, const Block& of_logit
     project_back(job, basis, first, rows, stride);
     write_rows(job.of_h, first, rows.count, rows.rows[0], stride);
   };
-  multiply(of_logits.rows, {of_logits.data, of_logits.stride, 1}, job.weight,
-           job.weight.width * (2.0 * basis.rows + 4), finish);
+  const Rounded rounded(rounds_gradient(job) ? of_logits : Block{});
+  const Weights weights =
+      rounded ? paired_weights(rounded) : Weights{of_logits.data, of_logits.stride, 1};
+  multiply(of_logits.rows, weights, job.weight, job.weight.width * (2.0 * basis.rows + 4), finish);
 }
 
 struct ReturnOperands {
@@ -46,7 +55,7 @@ struct ReturnOperands {
 };
 
 // Unless it is `given`, the logits' gradient never leaves the cache.
-inline void return_many_rows(const SmoothHeadBackward& job, const Block& given) {
+inline void return_by_rows(const SmoothHeadBackward& job, const Block& given) {
   const int64_t size = rows_under(job.weight), width = padded(job.grad.width),
                 rank = job.basis.rows;
   const bool direct = is_ready(job.of_h, Ends::ragged);
@@ -92,8 +101,9 @@ inline void bias_gradient(const View& of_bias, const Block& of_logits) {
 
 void smooth_head_backward(const SmoothHeadBackward& job) {
   const int64_t rows = job.grad.rows, classes = job.grad.width, width = padded(classes);
-  const bool few = has_few_rows(rows, job.weight), trained = job.of_weight.data || job.of_bias.data;
-  if (!few && !trained) return job.of_h.data ? return_many_rows(job, {}) : void();
+  const bool by_weights = goes_by_weights(rows, job.weight) || rounds_gradient(job);
+  const bool trained = job.of_weight.data || job.of_bias.data;
+  if (!by_weights && !trained) return job.of_h.data ? return_by_rows(job, {}) : void();
   const int64_t rank = job.of_weight.data ? job.basis.rows : 0;
   const Buffer<> found(rows + rank, width);
   SmoothBackward spread = job;
@@ -102,7 +112,8 @@ void smooth_head_backward(const SmoothHeadBackward& job) {
   if (rank) spread.of_directions = view_of(found + rows * width, rank, classes, width);
   smooth_backward(spread);
   const Block of_logits{found, rows, width, width};
-  if (job.of_h.data) few ? return_few_rows(job, of_logits) : return_many_rows(job, of_logits);
+  if (job.of_h.data)
+    by_weights ? return_by_weights(job, of_logits) : return_by_rows(job, of_logits);
   if (job.of_weight.data) weight_gradient(job, of_logits, {of_logits[rows], rank, width, width});
   if (job.of_bias.data) bias_gradient(job.of_bias, of_logits);
 }

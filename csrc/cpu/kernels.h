@@ -53,9 +53,6 @@ struct SmoothBackward : SmoothLogits {
   View of_directions;  // optional
 };
 
-// smooth_head suits few rows or a head of few weights. Larger products are left to BLAS.
-constexpr int64_t kFewRows = 384, kSmallHead = 1 << 20;
-
 struct SmoothHead : Smooth {
   View h, basis, center, weight, bias;  // basis is k rows of d
   Kept kept;                            // optional
@@ -94,6 +91,7 @@ struct Kernels {
   void (*confusion_backward)(const Confusion&);
 };
 
-extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_neon;
+extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_avx512bf16,
+    kernels_neon;
 
 }  // namespace ff

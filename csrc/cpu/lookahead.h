@@ -1,7 +1,7 @@
 // What the two matrix products share: the size of their blocks, and a way to hide memory.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "cpu/pairs.h"
 
 namespace ff {
 namespace {

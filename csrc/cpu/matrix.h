@@ -6,15 +6,17 @@
 namespace ff {
 namespace {
 
-struct Block {
-  const float* operator[](int64_t row) const { return data + row * stride; }
+template <class E>
+struct Rows {
+  const E* operator[](int64_t row) const { return data + row * stride; }
   explicit operator bool() const { return data; }
-  Block part(int64_t first, int64_t count) const { return {(*this)[first], count, width, stride}; }
-  View view() const { return view_of(const_cast<float*>(data), rows, width, stride); }
+  Rows part(int64_t first, int64_t count) const { return {(*this)[first], count, width, stride}; }
+  View view() const { return view_of(const_cast<E*>(data), rows, width, stride, kTypeOf<E>); }
 
-  const float* data;
+  const E* data;
   int64_t rows, width, stride;
 };
+using Block = Rows<float>;
 
 // Rows of logits are padded to whole vectors. Rows of features, only up to one vector.
 enum class Ends { padded, ragged };
@@ -35,27 +37,37 @@ FF_INLINE bool is_ready(const View& view, Ends ends) {
   return view.type == Type::f32 && is_usable(view, ends);
 }
 
-// Rows a power of two apart would all fall in the same cache sets.
-FF_INLINE int64_t spaced(int64_t width) { return padded(width) + 16; }
+// Of a view that `is_usable`.
+template <class E>
+FF_INLINE Rows<E> as_stored(const View& view, int64_t first, int64_t count) {
+  return {reinterpret_cast<E*>(row_address(view, first)), count, view.width,
+          row_stride(view) / int64_t{sizeof(E)}};
+}
 
-// Reads up to `capacity` rows at a time, of the view that it was made for.
+// Rows a power of two apart would all fall in the same cache sets.
+FF_INLINE int64_t spaced(int64_t width, int64_t line = 16) {
+  return (blocks_of(line, width) + 1) * line;
+}
+
+// Reads up to `capacity` rows at a time, of a view that outlives it.
 class Reader {
  public:
   // `reused` says that a copy with well-spaced, aligned rows would pay for itself.
   Reader(const View& view, int64_t capacity, Ends ends = Ends::ragged, bool reused = false)
-      : width_(width_of(view, ends)),
+      : view_(view),
+        width_(width_of(view, ends)),
         stride_(spaced(view.width)),
-        copy_(!view.data || (is_ready(view, ends) && !reused) ? 0 : capacity + kTurnSlack,
+        copy_(!view.data || !capacity || (is_ready(view, ends) && !reused) ? 0
+                                                                           : capacity + kTurnSlack,
               stride_) {}
 
-  Block read(const View& view, int64_t first, int64_t count) const {
-    if (!copy_)
-      return {reinterpret_cast<float*>(row_address(view, first)), count, width_,
-              row_stride(view) / 4};
-    if (count == view.rows && count > 1 && view.dims == 1 && row_stride(view) == size_of(view.type))
-      copy_columns(transposed(view));
+  Block read(int64_t first, int64_t count) const {
+    if (!copy_) return as_stored<float>(view_, first, count);
+    const bool by_columns = view_.dims == 1 && row_stride(view_) == size_of(view_.type);
+    if (by_columns && count == view_.rows && count > 1)
+      copy_columns(transposed(view_));
     else
-      read_rows(view, first, count, copy_, stride_);
+      read_rows(view_, first, count, copy_, stride_);
     return {copy_, count, width_, stride_};
   }
 
@@ -77,14 +89,15 @@ class Reader {
     }
   }
 
+  const View& view_;
   const int64_t width_, stride_;
   const Buffer<> copy_;
 };
 
-// All the rows at once.
+// All the rows at once, after which the view may go.
 struct Matrix : private Reader, Block {
   Matrix(const View& view, Ends ends, bool reused = false)
-      : Reader(view, view.rows, ends, reused), Block(read(view, 0, view.rows)) {}
+      : Reader(view, view.rows, ends, reused), Block(read(0, view.rows)) {}
 };
 
 constexpr int kTile = 12;      // rows at a time, unless large weights or narrow rows call for more
@@ -94,9 +107,9 @@ constexpr int kMostRows = 48;  // in a tile
 // the products.
 template <class Body>
 FF_INLINE void each_tile(int64_t begin, int64_t end, Body body) {
-  const int64_t rows = end - begin, tiles = (rows + kMostRows - 1) / kMostRows;
-  for (const int64_t size = (rows + 3 * tiles - 1) / (3 * tiles) * 3; begin < end; begin += size)
-    body(begin, smaller(size, end - begin));
+  const int64_t rows = end - begin, tiles = larger<int64_t>(1, blocks_of(kMostRows, rows));
+  const int64_t unit = kManyRegisters ? kTile : 3, size = blocks_of(unit * tiles, rows) * unit;
+  for (; begin < end; begin += size) body(begin, smaller(size, end - begin));
 }
 
 // The addresses of up to kMostRows rows, as the products take them.
@@ -106,11 +119,15 @@ struct Addresses {
   Addresses(E* first, int64_t count, int64_t stride) : count(count) {
     for (int64_t i = 0; i < count; ++i) rows[i] = first + i * stride;
   }
-  explicit Addresses(const Block& block) : Addresses(block.data, block.rows, block.stride) {}
 
   E* rows[kMostRows];
   int64_t count = 0;
 };
+
+template <class E>
+FF_INLINE Addresses<const E> addresses(const Rows<E>& tile) {
+  return {tile.data, tile.rows, tile.stride};
+}
 
 }  // namespace
 }  // namespace ff

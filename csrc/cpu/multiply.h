@@ -11,13 +11,26 @@ namespace {
 inline void multiply_tile(const Addresses<float>& out, int64_t rows, Weights weights, const View& m,
                           Lookahead afterwards = {}) {
   // Under few rows m passes at memory speed, and hardware follows only a few streams.
-  const int64_t size = m.width <= 128 ? 128 : rows <= 3 ? 8 : 32;
+  const int64_t size = m.width <= 128 ? 128 : rows <= 3 ? 8 : weights.paired ? 64 : 32;
   weights.apart = true;
+  const auto each_part = [&](auto read) {
+    for (int64_t j = 0; j < m.rows; j += size)
+      combine(j ? out.rows : nullptr, out.count, weights.from(0, j),
+              read(j, smaller(size, m.rows - j)), out.rows,
+              j + size < m.rows ? Lookahead(m, j + size, size) : afterwards);
+  };
+  if constexpr (kHasPairs)
+    if (weights.paired) {
+      const Buffer<Pair> pairs(size / 2, spaced(m.width));
+      return each_part(
+          [&](int64_t j, int64_t n) { return join_pairs(as_stored<Bf16>(m, j, n), pairs); });
+    }
+  if (rows <= kCombinedRows && is_usable(m, Ends::ragged))
+    return with_element(m.type, [&](auto element) {
+      each_part([&](int64_t j, int64_t n) { return as_stored<decltype(element)>(m, j, n); });
+    });
   const Reader parts(m, smaller(size, m.rows));
-  for (int64_t j = 0; j < m.rows; j += size)
-    combine(j ? out.rows : nullptr, out.count, weights.from(0, j),
-            parts.read(m, j, smaller(size, m.rows - j)), out.rows,
-            j + size < m.rows ? Lookahead(m, j + size, size) : afterwards);
+  each_part([&](int64_t j, int64_t n) { return parts.read(j, n); });
 }
 
 // Threads take rows, and each reads all of m.
@@ -40,10 +53,13 @@ void multiply_by_parts(int64_t rows, Weights weights, const View& m, int64_t par
                        double cost_of_use, Use use) {
   const int64_t stride = spaced(m.width), each = rows * stride;
   const Buffer<> sums(parts, each);
+  const auto edge = [&](int64_t part) {
+    return part < parts ? part * m.rows / parts & ~1 : m.rows;
+  };
   in_parallel(
       parts * rows, (1 + 4.0 / rows) * m.rows * m.width / parts, [&](int64_t begin, int64_t end) {
         for (int64_t part = begin / rows, top = part * rows; top < end; ++part, top += rows) {
-          const int64_t from = part * m.rows / parts, to = (part + 1) * m.rows / parts;
+          const int64_t from = edge(part), to = edge(part + 1);
           each_tile(larger(begin, top), smaller(end, top + rows), [&](int64_t at, int64_t count) {
             multiply_tile({sums + at * stride, count, stride}, rows, weights.from(at - top, from),
                           rows_of(m, from, to - from));

@@ -28,6 +28,8 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr bool kManyRegisters = kLanes == 16;  // 32 of them, for larger blocks of sums
+
 template <class T, int N>
 struct VectorOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
@@ -64,7 +66,7 @@ FF_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 template <class T>
-FF_INLINE T smaller(T a, T b) {
+FF_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -77,7 +79,8 @@ FF_INLINE Floats larger(Floats a, Floats b) { return (Floats)_mm256_max_ps((__m2
 FF_INLINE Floats smaller(Floats a, Floats b) { return (Floats)_mm256_min_ps((__m256)a, (__m256)b); }
 #endif
 
-FF_INLINE int64_t padded(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
+FF_INLINE int64_t blocks_of(int64_t size, int64_t count) { return (count + size - 1) / size; }
+FF_INLINE int64_t padded(int64_t count) { return blocks_of(kLanes, count) * kLanes; }
 FF_INLINE Floats splat(float value) { return value - Floats{}; }
 FF_INLINE float* floats(Floats* vectors) { return reinterpret_cast<float*>(vectors); }
 FF_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }

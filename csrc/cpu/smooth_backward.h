@@ -92,7 +92,7 @@ class Spreader {
     weigh(job_.steering, rows, coordinates, rank_, weights);
     for (int i = 0; i < rows.count; ++i)
       memcpy(own + i * width_, totals + rows.places[i] * width_, width_ * sizeof(float));
-    combine(sums, rank_, {weights, 1, rank_}, {own, rows.count, width_, width_}, sums);
+    combine(sums, rank_, {weights, 1, rank_}, Block{own, rows.count, width_, width_}, sums);
   }
 
   const SmoothBackward& job_;

@@ -18,7 +18,7 @@ FF_INLINE void step_vector(const StepSettings& settings, uint32_t bits, char* we
   if constexpr (T == Type::f32) {
     store(weights, chosen ? weight : old);
   } else if constexpr (T == Type::bf16) {
-    store(weights, narrow(chosen ? round_to_bf16(weight) : (Bits)old >> 16));
+    store(weights, high_halves(chosen ? round_to_bf16(weight) : (Bits)old));
   } else {
     const Shorts mask = narrow((Bits)chosen >> 16);
     store(weights, (to_f16(weight) & mask) | (load<Shorts>(weights) & ~mask));

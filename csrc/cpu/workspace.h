@@ -37,6 +37,21 @@ FF_INLINE void in_blocks(int64_t count, Body body, int64_t start = 0) {
   if constexpr (Most > 1) in_blocks<Most - 1>(count, body, start);
 }
 
+// Calls body(start) on vectors that cover a width of one or more, the last overlapping.
+template <class Body>
+FF_INLINE void each_overlapping(int64_t width, Body body) {
+  for (int64_t i = 0; i < width - kLanes; i += kLanes) body(i);
+  body(width - kLanes);
+}
+
+// Calls body(start, items, Count<n>) on runs of whole blocks of n <= Most items, largest first.
+template <int Most, class Body>
+FF_INLINE void in_runs(int64_t count, Body body, int64_t start = 0) {
+  const int64_t items = (count - start) / Most * Most;
+  if (items) body(start, items, Count<Most>{});
+  if constexpr (Most > 1) in_runs<smaller(Most - 1, 4)>(count, body, start + items);
+}
+
 constexpr double kWorthAThread = 4e5;  // waking one pays only for some microseconds of work
 
 // Calls body(begin, end) on ranges that cover [0, count). `cost` is the multiply-adds of one item,

@@ -47,8 +47,6 @@ def under_head(
     recorded = observed(h, weight, bias, U, center)
     if recorded > 3:  # more than gradients of h and the head
         return None
-    if weight.numel() > native.SMALL_HEAD and h.numel() > native.FEW_ROWS * h.shape[-1]:
-        return None
     seed = draw_seed(generator, h.device) if plan.noise else None
     if recorded:
         return _UnderHead.apply(h, weight, bias, (U, center, seed, plan))

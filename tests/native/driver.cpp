@@ -56,7 +56,8 @@ const auto step = FF_KERNELS.step;
 
 void row_kernels(Type type, int64_t rows, int64_t d, int64_t rank, int64_t classes) {
   const Steering steering{-0.3f, 0.5f, false, 0.2f, 77};
-  Array h(rows, d, type), a(rank, d), b(rank, d, type), vector(1, d), out(rows, d, type);
+  Array h(rows, d, type), a(rank, d, d > 99 ? type : Type::f32), b(rank, d, type), vector(1, d),
+      out(rows, d, type);
   FF_KERNELS.edit({out.view, h.view, a.view, b.view, vector.view, vector.view, View(), steering});
   out.print("edit");
   const auto channels_first = [&](View view) {
@@ -150,7 +151,8 @@ int main() {
 #ifndef FF_CUDA
   for (const Type type : {Type::f32, Type::bf16, Type::f16}) {
     row_kernels(type, 2, 64, 16, 5), row_kernels(type, 29, 77, 5, 48),
-        row_kernels(type, 131, 7, 3, 83), row_kernels(type, 3, 21, 2, 290);
+        row_kernels(type, 131, 7, 3, 83), row_kernels(type, 3, 21, 2, 290),
+        row_kernels(type, 50, 101, 7, 19);
   }
 #endif
 }

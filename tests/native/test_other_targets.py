@@ -18,7 +18,11 @@ CPU = [CSRC / "cpu/kernels.cpp", CSRC / "cpu/runtime.cpp"]
 DTYPES = {"0": torch.float32, "1": torch.bfloat16, "2": torch.float16, "5": torch.uint8}
 TARGETS = {
     "baseline": ("g++", ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *CPU], []),
-    "avx512": ("g++", ["-DFF_AVX512", "-Wno-psabi", f"-I{HERE}/stand_ins/avx512", *CPU], []),
+    "avx512": (
+        "g++",
+        ["-DFF_AVX512", "-DFF_PAIRS", "-Wno-psabi", f"-I{HERE}/stand_ins/avx512", *CPU],
+        [],
+    ),
     "neon": ("aarch64-linux-gnu-g++", ["-static", *CPU], ["qemu-aarch64"]),
     "cuda": (
         "g++",

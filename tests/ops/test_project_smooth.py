@@ -10,8 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastforget as ff
-from fastforget.ops import aggregate, noise, smooth
-from fastforget.ops.native import native
+from fastforget.ops import aggregate, noise, one_pass, smooth
 from tests.ops import strategies as some
 from tests.ops.strategies import assert_matches
 
@@ -24,12 +23,11 @@ def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
-@pytest.fixture(params=["one pass", "BLAS"])
+@pytest.fixture(params=["one pass", "in steps"])
 def either_product(request, monkeypatch):
-    """On a CPU, many rows under a large head take another way."""
-    if request.param == "BLAS":
-        monkeypatch.setattr(native, "SMALL_HEAD", 0)
-        monkeypatch.setattr(native, "FEW_ROWS", 48)
+    """Takes a CPU through the Python that a GPU uses, too."""
+    if request.param == "in steps":
+        monkeypatch.setattr(one_pass, "under_head", lambda *_: None)
 
 
 def as_printed(h, U, head, z, alpha, tau, center, project, rule):
@@ -249,26 +247,28 @@ HEADS = [
     (1, 1100, 700),
     (7, 33, 3000),
     (101, 1031, 150),
-    (native.FEW_ROWS + 1, 1031, 150),
-    (native.FEW_ROWS + 1, 1031, 530),
+    (385, 1031, 150),
+    (385, 1031, 530),
     (900, 21, 47),
     (2500, 9, 3),
+    (385, 1031, 1101),
+    (9, 131, 9001),
+    (70, 50, 2777),
 ]
-BY_BLAS = (native.FEW_ROWS + 1, 1031, 1100)
 
 
 def head_derivatives(h, U, head, **settings):
     h = h.detach().requires_grad_()
     y = ff.project_smooth(h, U, head, generator=seeded(), **settings)
-    grad = torch.randn(y.shape, generator=seeded()).half().to(y.dtype)
+    grad = torch.randn(y.shape, generator=seeded()).bfloat16().half().to(y.dtype)
     return y.detach(), *torch.autograd.grad(
         y, [h, *(p for p in head.parameters() if p.requires_grad)], grad
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("alpha", "samples"), [(1.0, 1), (0.5, 1), (0.5, 3)])
-@pytest.mark.parametrize(("rows", "d", "classes"), [*HEADS, BY_BLAS])
+@pytest.mark.parametrize(("rows", "d", "classes"), HEADS)
 def test_large_heads_and_many_rows(instruction_set, rows, d, classes, alpha, samples, dtype):
     h, U, head = torch.randn(rows, d).to(dtype), basis(d, 5), nn.Linear(d, classes).to(dtype)
     settings = {"alpha": alpha, "samples": samples, "tau": 0.0 if rows == 1 else 0.6}

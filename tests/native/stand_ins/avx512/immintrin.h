@@ -43,6 +43,37 @@ static inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
   return (__m512i) __builtin_convertvector((Lanes<uint16_t, 16>::type)x, Lanes<uint32_t, 16>::type);
 }
 
+static inline uint16_t _mm512_test_epi32_mask(__m512i a, __m512i b) {
+  return _mm512_movepi32_mask((__m512i)((Lanes<uint32_t, 16>::type)(a & b) != 0));
+}
+
+static inline __m512i _mm512_mask_add_epi32(__m512i others, uint16_t mask, __m512i a, __m512i b) {
+  using Words = Lanes<uint32_t, 16>::type;
+  Words result = (Words)others;
+  for (int i = 0; i < 16; ++i)
+    if (mask >> i & 1) result[i] = ((Words)a)[i] + ((Words)b)[i];
+  return (__m512i)result;
+}
+
+static inline __m512i _mm512_maskz_permutexvar_epi16(uint32_t mask, __m512i places, __m512i x) {
+  using Halves = Lanes<uint16_t, 32>::type;
+  Halves result{};
+  for (int i = 0; i < 32; ++i)
+    if (mask >> i & 1) result[i] = ((Halves)x)[((Halves)places)[i] % 32];
+  return (__m512i)result;
+}
+
+static inline __m512i _mm512_permutexvar_epi16(__m512i places, __m512i x) {
+  return _mm512_maskz_permutexvar_epi16(~0u, places, x);
+}
+
+// The upper half is undefined, so here it is not 0.
+static inline __m512i _mm512_castsi256_si512(__m256i x) {
+  return __m512i{x[0], x[1], x[2], x[3], ~0ul, ~0ul, ~0ul, ~0ul};
+}
+
+static inline __m256i _mm512_castsi512_si256(__m512i x) { return __m256i{x[0], x[1], x[2], x[3]}; }
+
 static inline __m512 _mm512_cvtph_ps(__m256i x) {
   return __builtin_convertvector((Lanes<_Float16, 16>::type)x, __m512);
 }
