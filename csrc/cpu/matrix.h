@@ -62,6 +62,7 @@ class Reader {
               stride_) {}
 
   Block read(int64_t first, int64_t count) const {
+    if (!view_.data) return {nullptr, count, width_, 0};
     if (!copy_) return as_stored<float>(view_, first, count);
     const bool by_columns = view_.dims == 1 && row_stride(view_) == size_of(view_.type);
     if (by_columns && count == view_.rows && count > 1)

@@ -48,23 +48,14 @@ def as_linear(head: Head) -> nn.Linear | None:
 
 
 def products(
-    rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    U: Tensor,
-    center: Tensor | None,
-    stacked: bool = False,
+    rows: Tensor, weight: Tensor, bias: Tensor | None, U: Tensor, center: Tensor | None
 ) -> Products:
-    """If `stacked`, U goes through the head below the rows, so that the weights are read once."""
     dtype = working_dtype(rows)
     rows, weight, U = rows.to(dtype), weight.to(dtype), U.to(dtype)
     bias = None if bias is None else bias.to(dtype)
     with without_autocast(rows):
         coordinates = (rows if center is None else rows - center.to(dtype)) @ U
-        if not stacked:
-            return F.linear(rows, weight, bias), coordinates, F.linear(U.T, weight)
-        logits, directions = F.linear(torch.cat([rows, U.T]), weight).tensor_split([len(rows)])
-        return logits if bias is None else logits.add_(bias), coordinates, directions
+        return F.linear(rows, weight, bias), coordinates, F.linear(U.T, weight)
 
 
 def _differentiable(h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants) -> Tensor:
@@ -73,12 +64,8 @@ def _differentiable(h: Tensor, weight: Tensor, bias: Tensor | None, constants: C
     return smooth(*found, seed, *plan).to(h.dtype).reshape(*h.shape[:-1], weight.shape[0])
 
 
-def _fused_products(rows: Tensor, weight: Tensor, *rest: Any) -> Products:
-    if not rows.is_cpu:
-        return gpu_kernels().products(rows, weight, *rest)
-    bias, U, center = rest
-    # Stacking copies the rows, which pays while they are much fewer than the classes.
-    return products(rows, weight, bias, U, center, stacked=2 * len(rows) < len(weight))
+def _fused_products(rows: Tensor, *rest: Any) -> Products:
+    return (products if rows.is_cpu else gpu_kernels().products)(rows, *rest)
 
 
 def _versions(tensors: Sequence[Tensor | None]) -> list[int]:

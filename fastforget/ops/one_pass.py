@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
-from fastforget.ops.edit import EditFunction
-from fastforget.ops.linear_head import by_reference, remember
+from fastforget.ops.edit import run_kernel
+from fastforget.ops.linear_head import Constants, by_reference, remember
 from fastforget.ops.native import native
 from fastforget.ops.noise import draw_seed
 from fastforget.ops.observers import observed, with_direct_backward
@@ -27,10 +27,7 @@ def without_head(
     gain, threshold, edit_all, noise, _, _ = plan
     seed = draw_seed(generator, h.device) if noise else None
     constants = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
-    if recorded:
-        return EditFunction.apply(h, constants)
-    native.edit(out := torch.empty_like(h), h, *constants, None, False)
-    return out
+    return run_kernel(h, constants, recorded)
 
 
 def under_head(
@@ -42,21 +39,23 @@ def under_head(
     generator: torch.Generator | None,
 ) -> Tensor | None:
     # `head.weight` would first raise an AttributeError, and only then look among the parameters.
-    attributes: dict[str, Any] = head._parameters | vars(head)
+    attributes: dict[str, Any] = {**head._buffers, **head._parameters, **vars(head)}
     weight, bias = attributes["weight"], attributes["bias"]
     recorded = observed(h, weight, bias, U, center)
     if recorded > 3:  # more than gradients of h and the head
         return None
     seed = draw_seed(generator, h.device) if plan.noise else None
     if recorded:
-        return _UnderHead.apply(h, weight, bias, (U, center, seed, plan))
+        return _UnderHead.apply(h, weight, bias, Constants(U, center, seed, plan))
     return native.smooth_head(h, weight, bias, U, center, seed, *plan, False)[0]
 
 
 @with_direct_backward
 class _UnderHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, constants: Any) -> Tensor:
+    def forward(
+        ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, constants: Constants
+    ) -> Tensor:
         U, center, seed, plan = constants
         out, kept = native.smooth_head(h, weight, bias, U, center, seed, *plan, True)
         ctx.save_for_backward(kept, remember(ctx, h, weight, bias, constants), weight, U, seed)

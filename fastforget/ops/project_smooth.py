@@ -64,27 +64,27 @@ def project_smooth(
     (log of the mean exponential) or "logits" (mean). The result has the dtype of `h`, and goes
     into `out` if given, which may be `h` itself.
     """
+    if out is not None and isinstance(h, Tensor) and observed(h, U, center):
+        h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     linear = None if head is None else as_linear(head)
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
     plan = result = None
     try:
         if not is_dynamo_compiling():
             plan = _cached_plan(*settings)
-            if out is None and h.is_cpu and h.dtype in KERNEL_DTYPES:
-                if head is None:
+            if h.is_cpu and h.dtype in KERNEL_DTYPES:
+                if head is None and out is None:
                     result = one_pass.without_head(h, U, center, plan, generator)
                 elif linear is not None:
                     result = one_pass.under_head(h, U, center, linear, plan, generator)
-                if result is not None:
-                    return result
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, BufferError):
         pass  # The way below serves the case, or its checks say what is wrong.
+    if result is not None:
+        return result if out is None else _copy_into(out, result)
 
     check_basis("U", U, h)
     if center is not None:
         check_shape("center", center, h, h.shape[-1:])
-    if isinstance(out, Tensor) and observed(h, U, center):
-        h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     plan = plan or _plan(*settings)
     seed = draw_seed(generator, h.device) if plan.noise else None
     steering = Steering(seed, plan.gain, plan.threshold, plan.edit_all, plan.noise)
@@ -96,10 +96,7 @@ def project_smooth(
         result = through_linear(h, linear, Constants(U, center, seed, plan))
     else:
         result = _through_callable(h, U, center, head, steering, plan.samples, aggregate)
-    if out is None:
-        return result
-    _check_out(out, result)
-    return out.copy_(result)
+    return result if out is None else _copy_into(out, result)
 
 
 def _plan(
@@ -133,6 +130,11 @@ def _check_out(out: Tensor, like: Tensor) -> None:
     if out.dtype != like.dtype:
         raise TypeError(f"out must be {like.dtype}, got {out.dtype}")
     check_writable("out", out)
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+    _check_out(out, result)
+    return out.copy_(result)
 
 
 def _can_write(out: Tensor, h: Tensor, *operands: Tensor | None) -> bool:

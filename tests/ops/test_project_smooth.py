@@ -104,12 +104,23 @@ def test_common_cpu_calls_do_not_fall_back_to_the_slow_way(mode, classes, rows):
     slow_way.assert_not_called()
 
 
+def test_out_and_a_weight_that_is_a_buffer_do_not_either():
+    h, U, head = torch.randn(5, 8), basis(8, 2), nn.Linear(8, 3)
+    del head.weight
+    head.register_buffer("weight", torch.randn(3, 8))
+    with mock.patch("fastforget.ops.project_smooth.check_basis") as slow_way:
+        ff.project_smooth(h, U, head, aggregate="logits", out=(out := torch.empty(5, 3)))
+    slow_way.assert_not_called()
+    torch.testing.assert_close(out, head(h - h @ U @ U.T))
+
+
 @pytest.mark.parametrize("project", ["gated", "all"])
 @pytest.mark.parametrize("samples", [1, 3, 16])
-@pytest.mark.parametrize("rows", [2, 60])
+@pytest.mark.parametrize("rows", [2, 30, 60])
+@pytest.mark.parametrize(("d", "dtype"), [(16, torch.float32), (131, torch.bfloat16)])
 @torch.no_grad()
-def test_a_row_does_not_depend_on_whether_others_are_gated(rows, samples, project):
-    h, U, head = torch.randn(rows, 16), torch.eye(16, 2), nn.Linear(16, 10)
+def test_a_row_does_not_depend_on_whether_others_are_gated(d, dtype, rows, samples, project):
+    h, U, head = (x.to(dtype) for x in (torch.randn(rows, d), torch.eye(d, 2), nn.Linear(d, 10)))
     settings = {"alpha": 0.5, "tau": 1.0, "samples": samples, "project": project}
     for own in (0.3, 5.0):
         found = []
@@ -271,6 +282,7 @@ def head_derivatives(h, U, head, **settings):
 @pytest.mark.parametrize(("rows", "d", "classes"), HEADS)
 def test_large_heads_and_many_rows(instruction_set, rows, d, classes, alpha, samples, dtype):
     h, U, head = torch.randn(rows, d).to(dtype), basis(d, 5), nn.Linear(d, classes).to(dtype)
+    U = U.to(dtype) if rows % 2 else U
     settings = {"alpha": alpha, "samples": samples, "tau": 0.0 if rows == 1 else 0.6}
     found = head_derivatives(h, U, head, **settings)
     for own, exact in zip(
@@ -279,10 +291,12 @@ def test_large_heads_and_many_rows(instruction_set, rows, d, classes, alpha, sam
         assert (own - exact).abs().max() <= max(2e-5, torch.finfo(dtype).eps) * exact.abs().max()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.parametrize(("rows", "d", "classes"), HEADS)
-def test_gradients_do_not_depend_on_the_threads(rows, d, classes, trained):
-    h, U, head = torch.randn(rows, d), basis(d, 5), nn.Linear(d, classes).requires_grad_(trained)
+def test_gradients_do_not_depend_on_the_threads(rows, d, classes, trained, dtype):
+    h, U, head = (x.to(dtype) for x in (torch.randn(rows, d), basis(d, 5), nn.Linear(d, classes)))
+    head.requires_grad_(trained)
     found = []
     for threads in (3, 1, torch.get_num_threads()):
         torch.set_num_threads(threads)
