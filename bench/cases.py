@@ -158,7 +158,7 @@ def measure(case: Case, device: torch.device) -> Row:
         for index, call in enumerate(calls)
     }
     own = {"ours": case.ours, **case.others, "copy": _copy(case.bytes, device)}
-    seconds = race(own | rivals, rounds=5)
+    seconds = race(own | rivals, rounds=5, settling=3)
     best = {key[0]: key for key in sorted(rivals, key=seconds.__getitem__, reverse=True)}
     dtypes = fast_dtypes(device, getattr(torch, case.labels["dtype"]))
     product = min(_product_rate(device, dtype, torch.get_num_threads()) for dtype in dtypes)

@@ -10,19 +10,21 @@ IMAGES = Path(__file__).parents[1] / "docs/images"
 
 
 def _speedups(rows: list[dict[str, str]]) -> Figure:
-    devices = list(dict.fromkeys(row["device"] for row in rows))
+    def machine(row: dict[str, str]) -> str:
+        return row.get("gpu") or f"{row['cpu']}, {row['isa']}"
+
+    machines = list(dict.fromkeys(map(machine, rows)))
     operators = sorted({row["operator"] for row in rows}, reverse=True)
-    figure = Figure((11, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(devices), sharex=True, sharey=True, squeeze=False)[0]
-    for axes, device in zip(panels, devices, strict=True):
+    figure = Figure((13, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(machines), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, name in zip(panels, machines, strict=True):
         for place, dtype in enumerate(("float32", "bfloat16", "float16")):
-            own = [row for row in rows if (row["device"], row["dtype"]) == (device, dtype)]
+            own = [row for row in rows if (machine(row), row["dtype"]) == (name, dtype)]
             heights = [operators.index(row["operator"]) + 0.2 * (1 - place) for row in own]
             speedups = [float(row["speedup"]) for row in own]
             axes.scatter(speedups, heights, 18, label=dtype, alpha=0.8)
         axes.axvline(1, color="grey", linewidth=1)
         axes.axvline(3, color="grey", linewidth=1, linestyle=":")
-        name = next(row.get("gpu", row["cpu"]) for row in rows if row["device"] == device)
         axes.set(title=name, xscale="log", yticks=range(len(operators)), yticklabels=operators)
         axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     panels[-1].legend(frameon=False)

@@ -35,21 +35,26 @@ def once(call: Callable[[], object]) -> tuple[object, float]:
     return result, clock() - start
 
 
-def race(calls: Mapping[Name, Callable[[], object]], rounds: int = 7) -> dict[Name, float]:
-    """Median seconds a call. Entrants take turns, so that a slow spell hits them all."""
+def race(
+    calls: Mapping[Name, Callable[[], object]], rounds: int = 7, settling: int = 0
+) -> dict[Name, float]:
+    """Median seconds a call. Entrants take turns, so that a slow spell hits them all.
+
+    The first `settling` turns do not count: a virtual machine's memory is slow at first.
+    """
     repeats = {}
     for name, call in calls.items():
         call()
         call()
         repeats[name] = max(1, int(0.01 / once(call)[1]))
     times: dict[Name, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
+    for _ in range(settling + rounds):
         for name, call in calls.items():
             start = clock()
             for _ in range(repeats[name]):
                 call()
             times[name].append((clock() - start) / repeats[name])
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: statistics.median(values[settling:]) for name, values in times.items()}
 
 
 def machine(device: str) -> Row:
@@ -107,9 +112,12 @@ def record(suite: str, rows: Sequence[Row], device: str = "cpu") -> None:
     for row in rows:
         table.add_row(*(str(row.get(column.header, "")) for column in table.columns))
     Console(width=240).print(table)
-    kept = [row for row in recorded() if (row["suite"], row["device"]) != (suite, device)]
+    here = {"suite": suite} | machine(device)
+    # A CPU's operators have rows for each instruction set.
+    keys = ["suite", "device", *["isa"] * (device == "cpu" and "speedup" in rows[0])]
+    kept = [row for row in recorded() if any(row[key] != here[key] for key in keys)]
     everything = sorted(
-        [*kept, *({"suite": suite} | machine(device) | row for row in rows)],
+        [*kept, *(here | row for row in rows)],
         key=lambda row: (row["device"], row["suite"]),
     )
     with RESULTS.open("w", newline="") as file:

@@ -36,7 +36,7 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
   const int64_t width = job.h.width;
   job.out = Argument(out, "out").rows(job.h.rows, width);
   job.a = Argument(a, "A").columns(kAny, width);
-  job.b = Argument(b, "B").columns(job.a.rows, width);
+  job.b = b.is(a) ? job.a : Argument(b, "B").columns(job.a.rows, width);
   job.center = Argument::optional(center, "center").vector(width);
   job.shift = Argument::optional(shift, "shift").vector(width);
   job.gate = Argument::optional(gate, "gate").vector(width);
@@ -45,7 +45,7 @@ void edit(py::handle out, py::handle h, py::handle a, py::handle b, py::handle c
       reinterpret_cast<uint8_t*>(Argument::optional(flags, "flags").dense(job.h.rows, Type::u8));
   job.replay = replay && job.flags;
   // Handing over the GIL would take longer than the work.
-  if (job.h.rows && job.h.rows <= 16 && width * job.a.rows <= 1024) return kernels().edit(job);
+  if (job.h.rows && job.h.rows * width * (job.a.rows + 4) <= 1 << 17) return kernels().edit(job);
   fill_output(kernels().edit, job);
 }
 

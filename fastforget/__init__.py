@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__version__ = "0.3.2"
+__version__ = "0.3.3"
 
 # Names load on first use, so that `fastforget --help` does not wait for torch.
 # __init__.pyi lists them for type checkers and editors.

@@ -84,14 +84,6 @@ FF_APART void dot_columns(const E* const* x, int64_t rows, const Rows<M>& m, int
   shared = ahead;
 }
 
-// Whether `combine` with m turned is faster. Here each sum ends in a fold of its lanes, which takes
-// as long as some more columns. There the lanes past m's last row are wasted.
-inline bool is_better_turned(const View& m) {
-  const int64_t fold = kManyRegisters ? 48 : 32, least = kManyRegisters ? 12 : 2 * kLanes;
-  return m.rows > least && m.width <= 8 * fold &&
-         (padded(m.rows) - m.rows) * m.width < fold * m.rows;
-}
-
 // out[r][c] = x[r] . m[c]
 template <class E, class M>
 void dots(const E* const* x, int64_t rows, const Rows<M>& m, Totals out, Lookahead ahead = {}) {

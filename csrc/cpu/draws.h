@@ -44,7 +44,7 @@ inline Weights weigh(const Steering& steering, const Picked& rows, const Block& 
                      int64_t rank, float* weights) {
   for (int i = 0; i < rows.count; ++i)
     memcpy(weights + i * rank, coordinates[rows.places[i]], rank * sizeof(float));
-  return steer(steering, rows, rank, weights);
+  return steer(steering, rows, rank, {weights, rank});
 }
 
 // Makes kLanes draws at a time, of one row or of several.

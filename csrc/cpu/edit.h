@@ -10,23 +10,32 @@ inline bool is_same(const View& a, const View& b) {
   return a.data == b.data && a.type == b.type && a.step == b.step && row_stride(a) == row_stride(b);
 }
 
-inline bool has_narrow_rows(const Edit& job) { return job.h.width <= 96; }
-
 // For very few rows, transposing the basis would cost the most, so both products use it as stored,
 // d x k. That sums a move before it adds it, which does for a projection but not for an erasure,
 // whose terms must cancel exactly.
 inline bool suits_basis_as_stored(const Edit& job) {
   return job.a.rows >= 12 && job.h.rows <= 1 + job.a.rows / 12 && job.h.width >= kLanes &&
-         is_same(job.a, job.b) && job.a.dims == 1 && is_ready(transposed(job.a), Ends::ragged);
+         is_same(job.a, job.b) && job.a.dims == 1 && is_usable(transposed(job.a), Ends::ragged);
+}
+
+inline bool has_narrow_rows(const Edit& job) { return job.h.width <= 96; }
+
+// Turning takes a copy of the rows, which pays only for narrow ones.
+inline Turned turned_if_better(const Edit& job) {
+  const bool paired = lies_in_pairs(job.h) && job.a.type == Type::bf16 && !job.center.data;
+  const bool better =
+      job.h.rows > 2 * kTile && has_narrow_rows(job) && is_better_turned(job.a, paired);
+  return {better ? job.a : View(), paired};
 }
 
 struct EditOperands {
   explicit EditOperands(const Edit& job)
       : EditOperands(job, suits_basis_as_stored(job), job.h.rows > 2 * kTile) {}
 
-  const bool as_stored;  // then `turned_a` serves both products, and `a` and `b` hold only the gate
+  const bool as_stored;  // then `a` and `b` hold only the gate
   const BasisCopy own_a;
-  const Matrix turned_a, own_b, center, shift, own_gate;
+  const Turned turned_a;
+  const Matrix own_b, center, shift, own_gate;
   const Basis a, gate;
   const Block b;
 
@@ -34,11 +43,7 @@ struct EditOperands {
   EditOperands(const Edit& job, bool as_stored, bool reused)
       : as_stored(as_stored),
         own_a(as_stored ? rows_of(job.a, 0, job.steering.threshold > 0) : job.a, job.h, reused),
-        turned_a(as_stored || (reused && has_narrow_rows(job) && job.a.rows >= kLanes &&
-                               is_better_turned(job.a))
-                     ? transposed(job.a)
-                     : View(),
-                 Ends::ragged, reused),
+        turned_a(turned_if_better(job)),
         own_b(is_same(job.a, job.b) ? View() : job.b, Ends::ragged, reused),
         center(job.center, Ends::ragged),
         shift(job.shift, Ends::ragged),
@@ -58,7 +63,7 @@ class Editor {
         rank_(job.a.rows),
         width_(width_of(job.h, Ends::ragged)),
         project_(m_.center, width_, capacity),
-        weights_(capacity, rank_) {}
+        weights_(capacity, padded(rank_)) {}
 
   // `from` and `to` hold the rows that start at `first`, and may be the same.
   void edit_tile(int64_t first, int count, const E* from, int64_t from_stride, E* to,
@@ -70,14 +75,15 @@ class Editor {
     if (!moved.count) return;
     const Addresses<const E> x = moved.of(from, from_stride);
     const Addresses<E> out = moved.of(to, to_stride);
+    if (m_.as_stored) return move_as_stored(moved, x, out);
     const int busy = 2 * moved.count > count ? count : 0;  // else there is no time to look ahead
+    const Totals coordinates{weights_, m_.turned_a ? padded(rank_) : rank_};
     if (m_.turned_a)
-      project_.turned(x, m_.turned_a, weights_, {job_.out, first, busy});
+      project_(x, m_.turned_a, coordinates, {job_.out, first, busy});
     else
-      project_(x, m_.a, {weights_, rank_}, {job_.out, first, busy});
-    Weights weights = steer(job_.steering, moved, rank_, weights_);
+      project_(x, m_.a, coordinates, {job_.out, first, busy});
+    Weights weights = steer(job_.steering, moved, rank_, coordinates);
     weights.shift = m_.shift.data;
-    if (m_.as_stored) return move_as_stored(x, out);
     combine(x.rows, x.count, weights, m_.b, out.rows, {job_.h, first + count, busy});
   }
 
@@ -109,10 +115,16 @@ class Editor {
     }
   }
 
-  void move_as_stored(const Addresses<const E>& x, const Addresses<E>& out) const {
+  void move_as_stored(const Picked& moved, const Addresses<const E>& x, const Addresses<E>& out) {
     const Buffer<> moves(x.count, width_);
-    dots(Addresses<const float>(weights_, x.count, rank_).rows, x.count, m_.turned_a,
-         {moves, width_});
+    const Block centered = project_.center(x);
+    const Addresses<float> weights(weights_, x.count, rank_);
+    with_element(job_.a.type, [&](auto element) {
+      const auto basis = as_stored<decltype(element)>(transposed(job_.a), 0, width_);
+      combine(nullptr, x.count, {centered.data, centered.stride, 1}, basis, weights.rows);
+      steer(job_.steering, moved, rank_, {weights_, rank_});
+      dots<float>(weights.rows, x.count, basis, {moves, width_});
+    });
     const float one = 1;
     for (int i = 0; i < x.count; ++i)
       combine(x.rows + i, 1, {&one, 0, 0, m_.shift.data}, Block{moves + i * width_, 1, width_, 0},

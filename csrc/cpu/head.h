@@ -50,8 +50,7 @@ inline void move_rows(const SmoothHead& job, int64_t top, const Block& copy, con
 struct HeadInputs {
   HeadInputs(const SmoothHead& job, bool may_pair)
       : form(form_for(job.h, job.weight, may_pair)),
-        basis(job.basis, job.h,
-              job.h.rows > kMostRows || (form == Form::paired && job.out.width > 16)),
+        basis(job.basis, job.h, job.h.rows > kMostRows || (form.paired && job.out.width > 16)),
         center(job.center, Ends::ragged),
         bias(job.bias, Ends::padded) {}
 
@@ -59,10 +58,10 @@ struct HeadInputs {
   template <class Body>
   void each_part(const View& h, int64_t begin, int64_t end, int64_t size, bool copied,
                  Body body) const {
-    const Reader reader(h, form == Form::paired ? 0 : size, Ends::ragged, copied);
+    const Reader reader(h, form.paired ? 0 : size, Ends::ragged, copied);
     for (; begin < end; begin += size) {
       const int64_t count = smaller(size, end - begin);
-      if (!kHasPairs || form != Form::paired)
+      if (!kHasPairs || !form.paired)
         body(begin, reader.read(begin, count));
       else if constexpr (kHasPairs)
         body(begin, as_stored<Bf16>(h, begin, count));
@@ -80,7 +79,7 @@ inline void smooth_by_weights(const SmoothHead& job) {
   const int64_t size = blocks_of(blocks_of(kFewRows, job.h.rows), job.h.rows);
   const HeadInputs m(job, has_draws(job) || rank < job.h.rows);
   const Basis basis = *m.basis;
-  const bool moved_first = !has_draws(job) && m.form != Form::paired;
+  const bool moved_first = !has_draws(job) && !m.form.paired && job.out.width > size;
   const Buffer<> found(size, along), logits(size + rank, width);
   const bool copied = moved_first || job.out.width > 16;
   m.each_part(job.h, 0, job.h.rows, size, copied, [&](int64_t top, const auto& h) {
@@ -140,7 +139,7 @@ inline void smooth_by_rows(const SmoothHead& job) {
     Projector project(m.center, width_of(job.h, Ends::ragged), size);
     const Buffer<> logits(size, width), coordinates(size, along);
     const bool worth_aligning =
-        m.form == Form::floats && job.out.width > 16 && job.h.width % kLanes;
+        m.form.layout == Form::floats && job.out.width > 16 && job.h.width % kLanes;
     m.each_part(job.h, begin, end, size, worth_aligning, [&](int64_t first, const auto& x) {
       clear_padding(logits, x.rows, width);
       m.head(x, {logits, width}, {job.h, first + size, size});

@@ -21,7 +21,8 @@ inline void project_back(const SmoothHeadBackward& job, const Block& basis, int6
   const Addresses<float> own = moved.of(rows.rows[0], stride);
   const Buffer<> weights(own.count, basis.rows);
   dots<float>(own.rows, own.count, basis, {weights, basis.rows});
-  combine(own.rows, own.count, steer(job.steering, moved, basis.rows, weights), basis, own.rows);
+  combine(own.rows, own.count, steer(job.steering, moved, basis.rows, {weights, basis.rows}), basis,
+          own.rows);
 }
 
 // Whether the logits' gradient is rounded to bfloat16, as PyTorch's is, to be multiplied in pairs.

@@ -1,7 +1,7 @@
 // The head's own product, x @ weight.T, into padded rows of logits that lie end to end.
 #pragma once
 
-#include "cpu/steering.h"
+#include "cpu/projector.h"
 
 namespace ff {
 namespace {
@@ -33,14 +33,18 @@ inline void add_bias(float* logits, int64_t rows, const Block& bias) {
 }
 
 // How the weights are held. It depends on no row's values, so neither does the order of a sum.
-enum class Form { paired, as_stored, floats, turned };
+struct Form {
+  enum Layout { as_stored, floats, turned } layout;
+  bool paired;  // the rows then come in bfloat16
+};
 
 inline Form form_for(const View& h, const View& weight, bool may_pair) {
   const bool paired = may_pair && lies_in_pairs(h) && lies_in_pairs(weight);
-  if (h.rows > 2 * kTile && is_better_turned(weight) && !(paired && weight.width > 96))
-    return Form::turned;
-  if (paired) return Form::paired;
-  return h.rows <= kTile && is_usable(weight, Ends::ragged) ? Form::as_stored : Form::floats;
+  // The wider the weights, the less turning gains, and the more rows must pay for it.
+  if (h.rows > larger<int64_t>(2 * kTile, weight.width - 40) && is_better_turned(weight, paired))
+    return {Form::turned, paired};
+  const bool stored = paired || (h.rows <= kTile && is_usable(weight, Ends::ragged));
+  return {stored ? Form::as_stored : Form::floats, paired};
 }
 
 // A head that stays in cache, or some classes of a larger one. It takes a tile of rows at a time.
@@ -49,26 +53,24 @@ class CachedHead {
   CachedHead(const View& weight, Form form, int64_t rows)
       : weight_(weight),
         form_(form),
-        copy_(form == Form::turned   ? transposed(weight)
-              : form == Form::floats ? weight
-                                     : View(),
-              form == Form::turned ? Ends::padded : Ends::ragged, rows > kWorthACopy) {}
+        floats_(form.layout == Form::floats ? weight : View(), Ends::ragged, rows > kWorthACopy),
+        turned_(form.layout == Form::turned ? weight : View(), form.paired) {}
 
   void operator()(const Block& x, Totals out, Lookahead ahead = {}) const {
-    if (form_ == Form::turned)
-      return combine(nullptr, x.rows, {x.data, x.stride, 1}, copy_,
-                     Addresses(out.data, x.rows, out.stride).rows, ahead);
-    if (form_ == Form::floats) return dots(addresses(x).rows, x.rows, copy_, out, ahead);
+    if (turned_) return turned_(x, out, ahead);
+    if (floats_) return dots(addresses(x).rows, x.rows, floats_, out, ahead);
     with_element(weight_.type,
                  [&](auto element) { through_stored<decltype(element)>(x, out, ahead); });
   }
 
   void operator()(const Rows<Bf16>& x, Totals out, Lookahead ahead = {}) const {
-    if constexpr (kHasPairs) through_stored<Bf16>(x, out, ahead);
+    if constexpr (kHasPairs)
+      turned_ ? turned_(addresses(x), out, ahead) : through_stored<Bf16>(x, out, ahead);
   }
 
   void operator()(const Basis& x, Totals out, Lookahead ahead = {}) const {
-    form_ == Form::paired&& x.pairs ? (*this)(x.pairs, out, ahead) : (*this)(x.floats, out, ahead);
+    if (form_.paired && x.pairs) return (*this)(x.pairs, out, ahead);
+    (*this)(x.floats, out, ahead);
   }
 
  private:
@@ -79,7 +81,8 @@ class CachedHead {
 
   const View& weight_;
   const Form form_;
-  const Matrix copy_;
+  const Matrix floats_;
+  const Turned turned_;
 };
 
 // One pass over the weights, for the rows and below them the basis.
@@ -87,8 +90,8 @@ template <class E>
 void through_head(const Rows<E>& x, const Basis& basis, const View& weight, Form form, float* out) {
   const int64_t width = padded(weight.rows), rows = x.rows + basis.floats.rows;
   // These classes stay in L2 while the rows pass them, or in L1 if there is little to reuse.
-  const int64_t unit = form == Form::turned ? 4 * kLanes : kDotColumns;
-  const int64_t classes = unit * (form == Form::turned ? 4
+  const int64_t unit = form.layout == Form::turned ? 4 * kLanes : kDotColumns;
+  const int64_t classes = unit * (form.layout == Form::turned ? 4
                                   : rows > kTile ? 8
                                                  : larger<int64_t>(1, kInL1 / unit / weight.width));
   clear_padding(out, rows, width);
@@ -96,13 +99,15 @@ void through_head(const Rows<E>& x, const Basis& basis, const View& weight, Form
     for (begin *= unit, end = smaller(end * unit, weight.rows); begin < end; begin += classes) {
       const View part = rows_of(weight, begin, smaller(classes, end - begin));
       const CachedHead head(part, form, x.rows);
-      each_tile(0, x.rows, [&](int64_t r, int64_t count) {
-        head(x.part(r, count), {out + r * width + begin, width},
-             {weight, begin + classes, r ? 0 : classes});
-      });
-      each_tile(0, basis.floats.rows, [&](int64_t r, int64_t count) {
-        head(basis.part(r, count), {out + (x.rows + r) * width + begin, width});
-      });
+      // Each tile asks for its share of the next classes.
+      const auto run = [&](const auto& tile, int64_t first, int64_t count) {
+        const int64_t from = first * classes / rows, to = (first + count) * classes / rows;
+        head(tile, {out + first * width + begin, width},
+             {weight, begin + classes + from, to - from});
+      };
+      each_tile(0, x.rows, [&](int64_t r, int64_t n) { run(x.part(r, n), r, n); });
+      each_tile(0, basis.floats.rows,
+                [&](int64_t r, int64_t n) { run(basis.part(r, n), x.rows + r, n); });
     }
   };
   in_parallel(blocks_of(unit, weight.rows), unit * (rows + 4.0) * weight.width, pass);

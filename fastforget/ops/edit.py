@@ -140,11 +140,6 @@ def edit(h: Tensor, *constants: Any, out: Tensor | None = None) -> Tensor:
     recorded = observed(h, *tensors)
     if out is not None or recorded > 1 or not has_kernel(h, tensors[0]):
         return operator(h, *constants, out=out)
-    return run_kernel(h, constants, recorded)
-
-
-def run_kernel(h: Tensor, constants: tuple[Any, ...], recorded: int) -> Tensor:
-    """Autograd may have `recorded` h, but none of the `constants`."""
     if recorded:
         return EditFunction.apply(h, constants)
-    return operator.launch(torch.empty_like(h), h, *constants, None, False)
+    return operator.launch(torch.empty_like(h), h, *constants)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
-from fastforget.ops.edit import run_kernel
+from fastforget.ops.edit import EditFunction
 from fastforget.ops.linear_head import Constants, by_reference, remember
 from fastforget.ops.native import native
 from fastforget.ops.noise import draw_seed
@@ -27,7 +27,10 @@ def without_head(
     gain, threshold, edit_all, noise, _, _ = plan
     seed = draw_seed(generator, h.device) if noise else None
     constants = (U, U, center, None, None, seed, gain, threshold, edit_all, noise)
-    return run_kernel(h, constants, recorded)
+    if recorded:
+        return EditFunction.apply(h, constants)
+    native.edit(out := torch.empty_like(h), h, *constants, None, False)
+    return out
 
 
 def under_head(

@@ -90,11 +90,20 @@ def test_high_ranks_on_few_rows(list_device, rows, rank, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("d", "rank"), [(3, 41), (61, 37), (96, 64), (4200, 63)])
+@pytest.mark.parametrize(("d", "rank"), [(1, 1), (3, 41), (19, 12), (61, 37), (96, 64), (4200, 63)])
 def test_high_ranks_on_many_rows(instruction_set, d, rank, dtype):
     h, A = torch.randn(53, d).to(dtype), torch.randn(d, rank) / d**0.5
-    for basis in (A, A.T.contiguous().T):
-        arguments = (h, basis, basis, torch.randn(d), None, None, None, -1.0, 0.3, False, 0.0)
+    for basis, center in [(A, torch.randn(d)), (A.T.contiguous().T, None), (A.to(dtype), None)]:
+        arguments = (h, basis, basis, center, None, None, None, -1.0, 0.3, False, 0.0)
+        assert_matches(edit(*arguments), reference(*in_float64(arguments)))
+
+
+@pytest.mark.parametrize("rank", [3, 20])
+def test_bfloat16_rows_of_any_width_ignore_their_neighbours(instruction_set, rank):
+    for d in range(30, 135):
+        h = torch.full((26, d + 2), torch.nan, dtype=torch.bfloat16)[:, 1:-1].normal_()
+        A = (torch.randn(d, rank) / d**0.5).bfloat16()
+        arguments = (h, A, A, None, None, None, None, -1.0, 0.0, False, 0.0)
         assert_matches(edit(*arguments), reference(*in_float64(arguments)))
 
 
