@@ -34,7 +34,7 @@ inline void add_bias(float* logits, int64_t rows, const Block& bias) {
 
 // How the weights are held. It depends on no row's values, so neither does the order of a sum.
 struct Form {
-  enum Layout { as_stored, floats, turned } layout;
+  enum Layout { stored, floats, turned } layout;
   bool paired;  // the rows then come in bfloat16
 };
 
@@ -44,7 +44,7 @@ inline Form form_for(const View& h, const View& weight, bool may_pair) {
   if (h.rows > larger<int64_t>(2 * kTile, weight.width - 40) && is_better_turned(weight, paired))
     return {Form::turned, paired};
   const bool stored = paired || (h.rows <= kTile && is_usable(weight, Ends::ragged));
-  return {stored ? Form::as_stored : Form::floats, paired};
+  return {stored ? Form::stored : Form::floats, paired};
 }
 
 // A head that stays in cache, or some classes of a larger one. It takes a tile of rows at a time.

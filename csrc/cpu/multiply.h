@@ -53,7 +53,7 @@ void multiply_by_parts(int64_t rows, Weights weights, const View& m, int64_t par
                        double cost_of_use, Use use) {
   const int64_t stride = spaced(m.width), each = rows * stride;
   const Buffer<> sums(parts, each);
-  const auto edge = [&](int64_t part) {
+  const auto edge = [&](int64_t part) {  // even, so that no Pair is split
     return part < parts ? part * m.rows / parts & ~1 : m.rows;
   };
   in_parallel(

@@ -39,11 +39,13 @@ FF_INLINE bool lies_in_pairs(const View& view) {
          is_usable(view, Ends::ragged);
 }
 
-// A copy of float32 rows in bfloat16, or nothing if they are absent.
+// A copy of float32 rows in bfloat16, or nothing if they are absent. As in any absent rows
+// the stride is then 0, so that their parts are absent too.
 struct Rounded : private Buffer<Bf16>, Rows<Bf16> {
   explicit Rounded(const Block& block)
       : Buffer(block.rows, spaced(block.width, 2 * kLanes)),
-        Rows{Buffer::operator Bf16*(), block.rows, block.width, spaced(block.width, 2 * kLanes)} {
+        Rows{Buffer::operator Bf16*(), block.rows, block.width,
+             block ? spaced(block.width, 2 * kLanes) : 0} {
     if (rows) write_rows(view(), 0, rows, block.data, block.stride);
   }
 };

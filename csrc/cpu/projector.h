@@ -16,7 +16,7 @@ struct Basis {
   Rows<Bf16> pairs;
 };
 
-// Holds the basis for the rows of `h`.
+// Holds the basis for the rows of `h`. Pairs are made only of a bfloat16 one that is `reused`.
 class BasisCopy {
  public:
   BasisCopy(const View& view, const View& h, bool reused)

@@ -45,6 +45,7 @@ FF_INLINE void each_overlapping(int64_t width, Body body) {
 }
 
 // Calls body(start, items, Count<n>) on runs of whole blocks of n <= Most items, largest first.
+// Blocks of 5 are not worth their code.
 template <int Most, class Body>
 FF_INLINE void in_runs(int64_t count, Body body, int64_t start = 0) {
   const int64_t items = (count - start) / Most * Most;

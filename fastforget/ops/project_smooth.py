@@ -64,9 +64,11 @@ def project_smooth(
     (log of the mean exponential) or "logits" (mean). The result has the dtype of `h`, and goes
     into `out` if given, which may be `h` itself.
     """
-    if out is not None and isinstance(h, Tensor) and observed(h, U, center):
-        h = h.clone()  # `out` may share its memory, and autograd needs h as it was
     linear = None if head is None else as_linear(head)
+    if out is not None and isinstance(h, Tensor):
+        trainable = (h, U, center, linear.weight if out is h and linear else None)
+        # `out` may share its memory, and autograd needs h as it was.
+        h = h.clone() if observed(*trainable) else h
     settings = (alpha, tau, sigma, samples, aggregate, project, head is None, linear is not None)
     plan = result = None
     try:

@@ -305,6 +305,26 @@ def test_gradients_do_not_depend_on_the_threads(rows, d, classes, trained, dtype
     assert all(map(torch.equal, *found[:2]))
 
 
+@pytest.mark.parametrize("of_basis", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "d", "rank", "classes"), [(500, 1024, 8, 512), (100, 64, 49, 10), (20, 64, 49, 10)]
+)
+def test_a_basis_in_several_parts_under_a_bfloat16_head(rows, d, rank, classes, of_basis):
+    h, head = torch.randn(rows, d).bfloat16(), nn.Linear(d, classes).bfloat16()
+    U, threads = basis(d, rank).to(of_basis), torch.get_num_threads()
+    torch.set_num_threads(3)
+    found = ff.project_smooth(h, U, head, alpha=0.5, samples=2, generator=seeded())
+    torch.set_num_threads(threads)
+    exact = ff.project_smooth(h.double(), U, head, alpha=0.5, samples=2, generator=seeded())
+    assert_matches(found.detach(), exact.detach())
+
+
+def test_a_head_is_trained_from_rows_that_its_result_replaces():
+    h, U, head = torch.randn(5, 8), basis(8, 2), nn.Linear(8, 8)
+    losses = [ff.project_smooth(x, U, head, out=out)[0, 0] for x, out in [(h * 1, None), (h, h)]]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, head.weight) for loss in losses))
+
+
 @pytest.mark.parametrize("classes", [None, 5])
 def test_gradients_that_are_batched_zero_or_under_autocast(device, either_product, classes):
     h, U = torch.randn(50, 8, device=device, requires_grad=True), basis(8, 2, device)
