@@ -1,11 +1,8 @@
-"""python -m bench [SUITE ...] [--device cuda] [--jobs N]"""
+"""python -m bench [SUITE ...] [--device cuda] [--avx2] [--jobs N]"""
 
 import argparse
 import importlib
-
-import torch
-
-from bench import cases
+import os
 
 OPERATORS = ("project_smooth", "masks", "confusion", "random_shapes")
 SUITES = (*OPERATORS, "remove_trigger", "forgetting", "rivals", "overheads", "plots")
@@ -20,9 +17,24 @@ parser.add_argument("--device", default="cpu", help="for the operators' suites a
 parser.add_argument(
     "--jobs", type=int, default=0, help="compile the operators' cases first, in this many processes"
 )
+parser.add_argument(
+    "--avx2", action="store_true", help="hold our kernels and torch's to AVX2, on a wider CPU"
+)
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"unknown suite {unknown.pop()}")
+if arguments.avx2:  # before the libraries load
+    os.environ.update(
+        FASTFORGET_ISA="avx2",
+        ATEN_CPU_CAPABILITY="avx2",
+        ONEDNN_MAX_CPU_ISA="AVX2",
+        MKL_ENABLE_INSTRUCTIONS="AVX2",
+    )
+
+import torch  # noqa: E402
+
+from bench import cases  # noqa: E402
+
 device = torch.device(arguments.device)
 modules = {name: importlib.import_module(f"bench.{name}") for name in arguments.suites or SUITES}
 recipes = {name: module.recipes(device) for name, module in modules.items() if name in OPERATORS}
