@@ -4,6 +4,8 @@ import argparse
 import importlib
 import os
 
+from bench.avx2 import hold_torch_to_avx2
+
 OPERATORS = ("project_smooth", "masks", "confusion", "random_shapes")
 SUITES = (*OPERATORS, "remove_trigger", "forgetting", "rivals", "overheads", "plots")
 
@@ -23,13 +25,9 @@ parser.add_argument(
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"unknown suite {unknown.pop()}")
-if arguments.avx2:  # before the libraries load
-    os.environ.update(
-        FASTFORGET_ISA="avx2",
-        ATEN_CPU_CAPABILITY="avx2",
-        ONEDNN_MAX_CPU_ISA="AVX2",
-        MKL_ENABLE_INSTRUCTIONS="AVX2",
-    )
+if arguments.avx2:
+    hold_torch_to_avx2()
+    os.environ["FASTFORGET_ISA"] = "avx2"
 
 import torch  # noqa: E402
 

@@ -16,8 +16,6 @@ from torch import Tensor
 from bench.timing import Row, peak_bytes, race, record
 
 Call = Callable[[], object]
-# torch.compile's cache does not tell vector widths apart, and code for another corrupts memory.
-torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
 
 
 @dataclass
