@@ -17,6 +17,7 @@ from bench import zoo
 from bench.timing import Row, clock, once, peak_bytes, race, record
 from fastforget.experiments import models, training
 from fastforget.instant.edit import Edit
+from fastforget.ops.matmul import matmul
 
 
 class Stopwatch:
@@ -187,6 +188,14 @@ def inference() -> Iterator[Row]:
             }
 
 
+def products() -> Iterator[Row]:
+    """The largest product of a protected step in a ResNet-18."""
+    a, b, out = torch.randn(8, 512, 576), torch.randn(8, 576, 576), torch.empty(8, 512, 576)
+    seconds = race({f: partial(f, a, b, out=out) for f in (matmul, torch.matmul)})
+    ratio = seconds[matmul] / seconds[torch.matmul]
+    yield {"task": "a protected step's product, against BLAS", "time_ratio": ratio}
+
+
 def importing() -> Iterator[Row]:
     for name, statement in (
         ("import", "pass"),
@@ -209,6 +218,6 @@ def main(device: torch.device) -> None:
     larger = (224, 2000) if device.type == "cuda" else (64, 1000)
     rows = [*inside_the_model(device, 32, 1000), *inside_the_model(device, *larger)]
     if device.type == "cpu":
-        parts = (streaming, many_clients, traffic, inference, importing)
+        parts = (streaming, many_clients, traffic, inference, products, importing)
         rows += [row for part in parts for row in part()]
     record("overheads", rows, device.type)

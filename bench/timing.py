@@ -113,8 +113,9 @@ def record(suite: str, rows: Sequence[Row], device: str = "cpu") -> None:
         table.add_row(*(str(row.get(column.header, "")) for column in table.columns))
     Console(width=240).print(table)
     here = {"suite": suite} | machine(device)
-    # A CPU's operators have rows for each instruction set.
-    keys = ["suite", "device", *["isa"] * (device == "cpu" and "speedup" in rows[0])]
+    # A CPU's timings have rows for each instruction set.
+    timed = "speedup" in rows[0] or suite == "overheads"
+    keys = ["suite", "device", *["isa"] * (device == "cpu" and timed)]
     kept = [row for row in recorded() if any(row[key] != here[key] for key in keys)]
     everything = sorted(
         [*kept, *(here | row for row in rows)],

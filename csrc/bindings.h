@@ -9,5 +9,6 @@ namespace ff {
 void bind_projection(py::module_& module);
 void bind_masks(py::module_& module);
 void bind_confusion(py::module_& module);
+void bind_matmul(py::module_& module);
 
 }  // namespace ff

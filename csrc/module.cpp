@@ -15,4 +15,5 @@ PYBIND11_MODULE(_C, module) {
   ff::bind_projection(module);
   ff::bind_masks(module);
   ff::bind_confusion(module);
+  ff::bind_matmul(module);
 }

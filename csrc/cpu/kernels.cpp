@@ -9,6 +9,7 @@
 #include "cpu/head.h"
 #include "cpu/head_backward.h"
 #include "cpu/mask.h"
+#include "cpu/matmul.h"
 #include "cpu/smooth.h"
 #include "cpu/smooth_backward.h"
 #include "cpu/step.h"
@@ -26,6 +27,7 @@ const Kernels FF_KERNELS = {
     step,
     confusion_forward,
     confusion_backward,
+    matmul,
 };
 
 }  // namespace ff

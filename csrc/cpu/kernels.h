@@ -78,6 +78,10 @@ struct Confusion {
   float scale;            // backward: the gradient that the loss received
 };
 
+struct Matmul {
+  View out, a, b;  // matrices, a in float32
+};
+
 struct Kernels {
   void (*edit)(const Edit&);
   void (*smooth_logits)(const SmoothLogits&);
@@ -89,6 +93,7 @@ struct Kernels {
   void (*step)(Spans, StepSettings);
   void (*confusion_forward)(const Confusion&);
   void (*confusion_backward)(const Confusion&);
+  void (*matmul)(const Matmul&);
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_avx512bf16,

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastforget.core.moments import gram
+from fastforget.ops.matmul import matmul
 
 _BLOCK = 576  # wider moments keep only diagonal blocks, which bounds their size and their cost
 
@@ -28,7 +29,7 @@ def times(rows: Tensor, blocks: Tensor) -> Tensor:
     count, size, _ = blocks.shape
     shape = (len(rows), count * size)
     found = rows.new_empty(shape) if rows.stride(1) == 1 else rows.new_empty(shape[::-1]).T
-    torch.bmm(split(rows, count, size), blocks, out=split(found, count, size))
+    matmul(split(rows, count, size), blocks, out=split(found, count, size))
     return found[:, : rows.shape[1]]
 
 

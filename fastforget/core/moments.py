@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastforget.ops.matmul import matmul
+
 MAX_WIDTH = 8192
 
 
@@ -18,8 +20,8 @@ def gram(rows: Tensor) -> Tensor:
     """`rows.mT @ rows`, without computing the quarter that mirrors another."""
     half = rows.shape[-1] // 2
     found = rows.new_empty(*rows.shape[:-2], rows.shape[-1], rows.shape[-1])
-    torch.matmul(rows[..., :half].mT, rows, out=found[..., :half, :])
-    torch.matmul(rows[..., half:].mT, rows[..., half:], out=found[..., half:, half:])
+    matmul(rows[..., :half].mT, rows, out=found[..., :half, :])
+    matmul(rows[..., half:].mT, rows[..., half:], out=found[..., half:, half:])
     found[..., half:, :half] = found[..., :half, half:].mT
     return found
 

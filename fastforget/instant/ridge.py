@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastforget.core.moments import Moments, gram
+from fastforget.ops.matmul import matmul
 
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)  # times the mean variance
 _NARROW = 128
@@ -105,9 +106,9 @@ class Regression:
             *tests, test_yy = unseen.spreads(fitted.means)
             units = _units(xx, self.width, rough=True)
             values, V = torch.linalg.eigh(units(xx))
-            G, test_xx, test_xy = (V.T @ units(moment) for moment in (xy, *tests))
+            G, test_xx, test_xy = (matmul(V.T, units(moment)) for moment in (xy, *tests))
             gains = 1 / (values.clamp(min=0) + values.new_tensor(RIDGES)[:, None])
-            quadratic = (gains @ ((test_xx @ V) * gram(G.T)) * gains).sum(1)
+            quadratic = (gains @ (matmul(test_xx, V) * gram(G.T)) * gains).sum(1)
             change = quadratic - 2 * gains @ (G * test_xy).sum(1)
             change = change.nan_to_num(0, 0, 0)  # it overflows only if the fitted x is constant
             errors += (test_yy + units.level * change.to(errors)) * unseen.xx[-1, -1]
@@ -119,9 +120,9 @@ class Regression:
         ridge = RIDGES[int(self.unseen_errors().argmin())]
         units = _units(xx, self.width, rough=ridge >= _FIRM)
         xx = units(xx)
-        M = torch.cholesky_inverse(_root(xx, ridge)) @ units(xy)
+        M = matmul(torch.cholesky_inverse(_root(xx, ridge)), units(xy))
         # Reduced-rank regression: keep the directions along which the map moves features most.
-        energy, B = torch.linalg.eigh(M.T @ xx @ M)
+        energy, B = torch.linalg.eigh(matmul(matmul(M.T, xx), M))
         B = B[:, -max(1, min(most_rank, int((energy.cumsum(0) > 1e-3 * energy.sum()).sum()))) :]
         A, B, center, shift = map(self._widened, (M @ B, B, *self.total.means))
         return A, B, center, shift
