@@ -21,6 +21,8 @@ from bench.cases import (
 
 ALPHA = 0.9
 PROJECTIONS = [(1, 512, 4), (256, 512, 4), (3000, 333, 5), (4096, 2048, 8), (65536, 768, 16)]
+# Where a CPU's bfloat16 units let the rival win.
+HIGH_RANKS = [(917, 1070, 64), (14308, 53, 48)]
 SMOOTHINGS = [
     (1, 512, 4, 10, 32),
     (256, 512, 4, 10, 32),
@@ -214,6 +216,7 @@ def recipes(device: torch.device) -> list[Recipe]:
     found = [Recipe(projection, shape) for shape in PROJECTIONS]
     found += [Recipe(smoothing, shape) for shape in SMOOTHINGS]
     if device.type == "cpu":
+        found += [Recipe(projection, (*shape, torch.bfloat16, 1.0)) for shape in HIGH_RANKS]
         found += [Recipe(smoothing, (*s, torch.float32, 1.0, True, True)) for s in SMOOTHINGS]
     for dtype in (torch.float32, torch.bfloat16) if device.type == "cuda" else ():
         found += [Recipe(projection, (*shape, dtype)) for shape in LARGE_PROJECTIONS]
